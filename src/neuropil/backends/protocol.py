@@ -1,0 +1,59 @@
+"""What a model needs of a device. Nothing here is thread-safe: the model holds the lock."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from neuropil.ir.equations import Program
+from neuropil.ir.request import Fault, Port, Request, StoredKey
+from neuropil.ir.tensor import Array
+
+
+class Storage(Protocol):
+    """An array that is kept between runs, in the device's own layout."""
+
+    def read(self) -> Array:
+        """A contiguous copy."""
+
+    def write(self, values: Array) -> None: ...
+
+
+class Executable(Protocol):
+    program: Program
+    """Its `inputs` and `outputs` are dicts by `Port`; its `settings` are names."""
+    settings: Array
+    """float64, in the order of `program.settings`. Write to it in place; it keeps its values."""
+
+    def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
+        """Inputs may have any real dtype and memory order. `steps` is 1 without sequences.
+
+        Raises `MemoryError` with the planned size if the machine cannot hold the run.
+        """
+
+    def read(self, port: Port) -> Array:
+        """A copy of an output, to be taken before anything else runs on the device."""
+
+    def read_number(self, port: Port) -> float:
+        """The same for an output of shape `()`, and quicker."""
+
+
+class Device(Protocol):
+    """Runs one net."""
+
+    def allocate(self, parameter: str) -> Storage:
+        """Zeros in a parameter's shape: for its value, or for optimizer state."""
+
+    def row_class(self, rows: int) -> int:
+        """One of a few numbers. A program runs any count of rows, and those of its class best."""
+
+    def compile(
+        self, request: Request, row_class: int, stored: Mapping[StoredKey, Storage]
+    ) -> Executable:
+        """The caller keeps the result; equal kernels are compiled only once anyway."""
+
+    def explain(self, request: Request, rows: int, steps: int) -> str:
+        """The kernels, what each fuses, its vector axis, and the inputs that are copied."""
+
+    def arena_bytes(self, request: Request, rows: int, steps: int) -> int:
+        """Planned memory, apart from what is stored. Nothing is allocated or compiled."""

@@ -1,0 +1,132 @@
+"""Equations: pure definitions of whole tensors, element by element.
+
+    y[row, f, i] = sum(c, u) w[f, c, u] * x[row, c, i + u]
+
+They are a set, not a sequence. They may form a cycle through reads of other steps, which
+`compiler.order` turns into a `Scan`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from neuropil.ir.expression import REDUCTIONS, Expression, load, loads_in, walk
+from neuropil.ir.request import Port, StoredKey
+from neuropil.ir.tensor import Tensor
+
+
+class Mode(Enum):
+    ASSIGN = "="  # each element once; the index is the equation's axes
+    SCATTER = "+="  # the tensor starts as zeros, and the index may repeat
+    FLAG = "|="  # raises the flag at the index if the condition holds anywhere
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    index: tuple[Expression, ...]
+    value: Expression
+    mode: Mode = Mode.ASSIGN
+
+    @property
+    def element(self) -> Expression:
+        """The load that reads back what is stored."""
+        return load(self.tensor, self.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """Stores made at every point of `axes`. Their reductions share axes and guard, and do not nest.
+
+    Until fusion, a reduction is the whole of its store's value.
+    """
+
+    axes: tuple[Expression, ...]
+    stores: tuple[Store, ...]
+    conditional: bool = False
+    """Where its result goes unused, its operands may not be finite."""
+
+    @cached_property
+    def roots(self) -> list[Expression]:
+        return [root for store in self.stores for root in (store.value, *store.index)]
+
+    @cached_property
+    def loads(self) -> list[Expression]:
+        return loads_in(self.roots)
+
+    @cached_property
+    def reductions(self) -> list[Expression]:
+        return [found for found in walk(self.roots) if found.op in REDUCTIONS]
+
+    @property
+    def reduction_axes(self) -> tuple[Expression, ...]:
+        return self.reductions[0].value if self.reductions else ()
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return list(dict.fromkeys(found.value for found in self.loads))
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [store.tensor for store in self.stores if store.mode is not Mode.FLAG]
+
+    @property
+    def scatters(self) -> bool:
+        return self.stores[0].mode is Mode.SCATTER
+
+
+def define(
+    tensor: Tensor, axes: tuple[Expression, ...], value: Expression, conditional: bool = False
+) -> Equation:
+    return Equation(axes, (Store(tensor, axes, value),), conditional)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A loop over steps. Its equations run in order for one step, and then for the next."""
+
+    body: tuple[Equation, ...]
+    backward: bool
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return list(dict.fromkeys(tensor for inner in self.body for tensor in inner.reads))
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [tensor for inner in self.body for tensor in inner.writes]
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """Ends the run if a flag is up. Nothing stored is overwritten before it."""
+
+
+Stage = Equation | Scan | Gate
+
+
+def equations_in(stages: Iterable[Stage]) -> Iterator[Equation]:
+    for stage in stages:
+        if isinstance(stage, Scan):
+            yield from stage.body
+        elif isinstance(stage, Equation):
+            yield stage
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    stages: tuple[Stage, ...]
+    """Plain equations in any order, until `compiler.order` has run."""
+    inputs: dict[Port, Tensor] = field(default_factory=dict)
+    outputs: dict[Port, Tensor] = field(default_factory=dict)
+    stored: dict[StoredKey, Tensor] = field(default_factory=dict)
+    settings: tuple[str, ...] = ()
+    fixed_steps: int | None = None
+    """The length that an ensemble in use gives to all sequences."""
+
+    @property
+    def equations(self) -> list[Equation]:
+        return list(equations_in(self.stages))
