@@ -1,0 +1,18 @@
+"""Workspaces: named bump allocators whose arrays know when their time is up."""
+
+from neuropil.memory.checked import detach, is_attached
+from neuropil.memory.errors import ScopeError, WorkspaceFull
+from neuropil.memory.scopes import current, scope_out
+from neuropil.memory.workspace import Workspace, get, leverage
+
+__all__ = [
+    "ScopeError",
+    "Workspace",
+    "WorkspaceFull",
+    "current",
+    "detach",
+    "get",
+    "is_attached",
+    "leverage",
+    "scope_out",
+]
