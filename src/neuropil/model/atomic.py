@@ -1,0 +1,44 @@
+"""Replacing a file so that a kill at any moment leaves the old one or the new one, whole."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+_SCRATCH = re.compile(r"\.neuropil-(\d{1,9})-\d+\.partial")
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Gives a path to write to, which takes the place of `path` if the block ends well."""
+    target = Path(path).resolve()
+    # A folder, so that it also holds any temporary file that the writer makes for itself.
+    scratch = target.with_name(f".neuropil-{os.getpid()}-{threading.get_native_id()}.partial")
+    _remove_abandoned(scratch)
+    scratch.mkdir()
+    try:
+        draft = scratch / "draft"
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        draft.replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(scratch: Path) -> None:
+    """Clears away what killed writers left. In a container, one may have had our own number."""
+    for entry in scratch.parent.iterdir():
+        found = _SCRATCH.fullmatch(entry.name)
+        if found and (entry == scratch or not psutil.pid_exists(int(found[1]))):
+            shutil.rmtree(entry, ignore_errors=True)
