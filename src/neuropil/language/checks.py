@@ -1,0 +1,102 @@
+"""Checks of arguments, and errors that point to the user's line."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterable, Sequence
+from math import inf, isfinite, prod
+from numbers import Integral, Real
+
+import numpy as np
+
+from neuropil.errors import NetError
+from neuropil.ir.tensor import LARGEST_INDEX
+
+Shape = int | Sequence[int]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def user_line() -> str:
+    """The `file:line` of the innermost call from outside Neuropil."""
+    frame = inspect.currentframe()
+    assert frame is not None
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def fault(message: str, origin: str | None = None) -> NetError:
+    return NetError(f"{message} (at {origin or user_line()})")
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def whole_number(value: object, what: str, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise fault(f"{what} must be a whole number of at least {least}, not {value!r}")
+    if int(value) > LARGEST_INDEX:
+        raise fault(f"{what} is {value}, and can be at most {LARGEST_INDEX}")
+    return int(value)
+
+
+def number(value: object, what: str) -> float:
+    """Any real number, infinities and NaN included."""
+    if not isinstance(value, Real):
+        raise fault(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def finite_number(value: object, what: str, low: float = -inf, high: float = inf) -> float:
+    result = number(value, what)
+    if not isfinite(result):
+        raise fault(f"{what} must be finite, not {value!r}")
+    if not low <= result <= high:
+        allowed = f"at least {low:g}" if high == inf else f"from {low:g} to {high:g}"
+        raise fault(f"{what} must be {allowed}, not {value!r}")
+    return result
+
+
+def checked_name(name: object, what: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise fault(f"{what} must be a string that is not empty, not {name!r}")
+    return name
+
+
+def as_tuple(value: object) -> tuple[object, ...]:
+    """A lone value stands for a tuple of one."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def checked_shape(shape: object, what: str) -> tuple[int, ...]:
+    extents = tuple(whole_number(n, f"each extent of {what}") for n in as_tuple(shape))
+    check_size(extents, what)
+    return extents
+
+
+def check_size(shape: tuple[int, ...], what: str, origin: str | None = None) -> None:
+    if prod(shape) > LARGEST_INDEX:
+        raise fault(
+            f"{what} is too large: its shape {shape} has {prod(shape):,} elements, "
+            f"and the most is {LARGEST_INDEX:,}",
+            origin,
+        )
+
+
+def checked_axis(axis: object, rank: int, what: str) -> int:
+    """The axis counted from the front."""
+    if not isinstance(axis, Integral) or isinstance(axis, bool) or not -rank <= int(axis) < rank:
+        raise fault(f"{what}: there is no axis {axis!r} among {rank}")
+    return int(axis) % rank
+
+
+def checked_axes(axes: object, rank: int, what: str) -> tuple[int, ...]:
+    found = sorted(checked_axis(axis, rank, what) for axis in as_tuple(axes))
+    if len(set(found)) < len(found):
+        raise fault(f"{what}: an axis is named twice in {axes!r}")
+    return tuple(found)

@@ -1,0 +1,122 @@
+"""Runs a neuron's `forward`, or an optimizer's `update`, once on values that record."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from neuropil.errors import NetError
+from neuropil.ir.traced import Node, TracedFunction, WindowShape
+from neuropil.language import ops
+from neuropil.language.checks import fault
+from neuropil.language.definition import Definition
+from neuropil.language.ensemble import Ensemble
+from neuropil.language.neuron import ON_ASSIGNMENT, fields_of
+from neuropil.language.values import Operand, Recording, Value, as_value, scalar
+
+_Optimizer = TypeVar("_Optimizer")
+_Lookup = Callable[[str], Value]
+
+
+def trace_forward(
+    ensemble: Ensemble, definition: Definition, windows: Mapping[str, WindowShape]
+) -> TracedFunction:
+    """`windows` has the shape of each argument that is fed."""
+    what = f"{type(definition.neuron).__name__}.forward of ensemble {ensemble.name!r}"
+    for name, argument in definition.arguments.items():
+        if name not in windows and argument.default is argument.empty:
+            raise fault(f"no connection feeds the argument {name!r} of {what}", ensemble._origin)
+    try:
+        with Recording(len(ensemble.shape)).active() as recording:
+            return _record_forward(recording, definition, windows)
+    except NetError as error:
+        located = NetError(f"in {what}, added at {ensemble._origin}: {error}")
+        raise located.with_traceback(error.__traceback__) from None
+
+
+def _record_forward(
+    recording: Recording, definition: Definition, windows: Mapping[str, WindowShape]
+) -> TracedFunction:
+    inputs = {name: recording.add(Node("input", (), name, windows[name])) for name in windows}
+    before = {
+        name: recording.add(
+            Node("field", (), name, windows[field.per] if field.per else field.shape)
+        )
+        for name, field in definition.fields.items()
+    }
+    assigned: dict[str, int] = {}
+
+    def on_assignment(name: str, value: object) -> object:
+        """Returns what the attribute reads as from now on."""
+        field = definition.fields.get(name)
+        if field is None:
+            if isinstance(value, Value) and hasattr(definition.neuron, name):
+                raise fault(f"{name!r} is a constant; declare it with nl.state to carry it on")
+            return value
+        if field.role == "parameter":
+            raise fault(f"the parameter {name!r} cannot be assigned; use nl.state or nl.statistic")
+        new = scalar(value, f"the {field.role} {name!r}")
+        assigned[name] = new._position
+        return new if field.role == "state" else ops.where(ops.training(), new, before[name])
+
+    neuron: Any = copy.copy(definition.neuron)
+    vars(neuron).update(before, **{ON_ASSIGNMENT: on_assignment})
+    positional, keywords = [], {}
+    for name, argument in definition.arguments.items():
+        if argument.kind is argument.KEYWORD_ONLY:
+            keywords[name] = inputs.pop(name, argument.default)
+        else:
+            positional.append(inputs.pop(name, argument.default))
+    result = _result(neuron.forward(*positional, *inputs.values(), **keywords), neuron.forward)
+    if len(fields_of(neuron).keys() - before.keys()):
+        raise fault("fields must be declared in the class or in __init__", _line_of(neuron.forward))
+    return TracedFunction(tuple(recording.nodes), result, tuple(assigned.items()))
+
+
+def _line_of(function: object) -> str | None:
+    code = getattr(function, "__code__", None)
+    return None if code is None else f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def _result(returned: object, function: object) -> int:
+    if returned is None or isinstance(returned, tuple | list):
+        found = "nothing" if returned is None else f"a {type(returned).__name__}"
+    elif as_value(returned).shape:
+        found = f"a window of shape {as_value(returned).shape}; reduce it with ops.sum or the like"
+    else:
+        return as_value(returned)._position
+    raise fault(f"it must return one scalar, but returns {found}", _line_of(function))
+
+
+def states_of(optimizer: object) -> dict[str, float]:
+    """The initial value of each of an optimizer's states."""
+    states = {}
+    for name, field in fields_of(optimizer).items():
+        if field.role != "state":
+            raise fault(f"an optimizer can have only states, but {name!r} is not", field.origin)
+        initial: Any = field.initial
+        states[name] = float(initial)
+    return states
+
+
+def trace_rule(
+    optimizer: _Optimizer, rule: Callable[[_Optimizer, _Lookup, _Lookup], Operand]
+) -> TracedFunction:
+    """Record `rule(copy of optimizer, inputs, setting)`, which returns the next weight."""
+    with Recording(None).active() as recording:
+        before = {name: recording.add(Node("field", value=name)) for name in states_of(optimizer)}
+        stand_in = copy.copy(optimizer)
+        vars(stand_in).update(before)
+        returned = rule(
+            stand_in,
+            lambda name: recording.add(Node("input", value=name)),
+            lambda name: recording.add(Node("setting", value=name)),
+        )
+        result = _result(returned, getattr(optimizer, "update", rule))
+        assignments = tuple(
+            (name, as_value(getattr(stand_in, name))._position)
+            for name in before
+            if getattr(stand_in, name) is not before[name]
+        )
+        return TracedFunction(tuple(recording.nodes), result, assignments)

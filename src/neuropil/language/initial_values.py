@@ -1,0 +1,81 @@
+"""The values that a net's parameters and statistics start with."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from neuropil.ir.tensor import Array
+from neuropil.ir.traced import EdgeList
+from neuropil.language.init import _Initializer, _Target
+from neuropil.language.net import Net
+from neuropil.language.parameters import BoundField, bound_fields
+
+_EDGES_AT_ONCE = 1 << 22
+"""`bincount` widens what it is given to 64 bits, so a long list is counted in pieces."""
+
+
+def initial_values(net: Net, seed: int, dtype: DTypeLike) -> Iterator[tuple[str, Array]]:
+    """Each name once, with a fresh array. The draws depend on the seed and the name alone.
+
+    A tied parameter starts as the first ensemble that uses it says.
+    """
+    seen = set()
+    for ensemble in net.ensembles.values():
+        for field in bound_fields(ensemble):
+            name = field.traced.parameter
+            if name is not None and name not in seen:
+                seen.add(name)
+                yield name, _values(field, f"{seed}:{name}", dtype)
+
+
+def _values(field: BoundField, key: str, dtype: DTypeLike) -> Array:
+    initial, shape = field.declared.initial, field.parameter.shape
+    if isinstance(initial, _Initializer):
+        digest = hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+        random = np.random.default_rng(int.from_bytes(digest))
+        target = _Target(shape, len(field.neuron_shape), partial(_fan_in, field), _fan_out(field))
+        values = np.asarray(initial.draw(random, target), dtype, order="C")
+    else:
+        values = np.full(shape, initial, dtype)
+    if field.declared.bounds is not None:
+        np.clip(values, *field.declared.bounds, out=values)
+    return values
+
+
+def _pieces(values: Array) -> list[Array]:
+    return np.array_split(values, len(values) // _EDGES_AT_ONCE + 1)
+
+
+def _fan_in(field: BoundField) -> float | Array:
+    """For edges, that of each weight's neuron; the mean of them where edges share a weight."""
+    if field.edges is None:
+        return prod(field.own_shape)
+    sinks, labels = field.edges.sinks, field.traced.labels
+    counts = np.zeros(int(sinks.max(initial=0)) + 1, np.float32)
+    for piece in _pieces(sinks):
+        counts += np.bincount(piece, minlength=len(counts))
+    if labels is None:
+        return np.asarray(counts[sinks])
+    totals, uses = np.zeros((2, *field.neuron_shape))
+    for piece, own_labels in zip(_pieces(sinks), _pieces(labels), strict=True):
+        totals += np.bincount(own_labels, counts[piece], len(totals))
+        uses += np.bincount(own_labels, minlength=len(uses))
+    return np.asarray(np.maximum(totals, 1) / np.maximum(uses, 1))
+
+
+def _fan_out(field: BoundField) -> float:
+    """As PyTorch counts it: the neurons that read one window, times the area that slides."""
+    connection = field.connection
+    if connection is None:
+        return prod(field.neuron_shape)
+    if isinstance(connection._wiring, EdgeList):
+        return len(connection._wiring.sources) / prod(connection.source.shape)
+    fixed = zip(connection.sink.shape, connection.is_dim_fixed, strict=True)
+    readers = prod(extent for extent, is_fixed in fixed if is_fixed)
+    return readers * prod(span.length or 1 for span in connection._wiring if span.start.axes)

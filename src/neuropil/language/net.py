@@ -1,0 +1,249 @@
+"""A net: ensembles, the connections between them, and what counts as its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from math import prod
+from types import MappingProxyType
+
+from neuropil.ir.traced import EdgeList, Phase, Ratio, Span
+from neuropil.language.checks import (
+    Shape,
+    check_size,
+    checked_name,
+    checked_shape,
+    fault,
+    finite_number,
+    number,
+    user_line,
+    whole_number,
+)
+from neuropil.language.cycles import path_between
+from neuropil.language.definition import Definition, Share, define
+from neuropil.language.edges import Edges, checked_edges
+from neuropil.language.ensemble import AnyMapping, Connection, Ensemble
+from neuropil.language.mappings import reach, spans_of
+from neuropil.language.neuron import Neuron
+
+
+class Net:
+    """What a network is. It holds no weights; `Model(net)` makes it run."""
+
+    def __init__(self) -> None:
+        self._ensembles: dict[str, Ensemble] = {}
+        self._sequences: set[str] = set()
+        self._losses: list[Ratio] = []
+        self._metrics: dict[str, Ratio] = {}
+        self._output: Ensemble | None = None
+        self._subgroup = 0
+
+    @property
+    def ensembles(self) -> Mapping[str, Ensemble]:
+        """By name, inputs included, in the order added."""
+        return MappingProxyType(self._ensembles)
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of the metrics."""
+        return list(self._metrics)
+
+    @property
+    def output(self) -> Ensemble:
+        """What `predict` returns by default. If nothing has set it, the last ensemble added."""
+        if not self._ensembles:
+            raise fault("the net is empty")
+        return self._output or next(reversed(self._ensembles.values()))
+
+    @output.setter
+    def output(self, ensemble: Ensemble | str) -> None:
+        self._output = self._own(ensemble, "the output")
+
+    def add_input(
+        self, name: str, shape: Shape, *, sequence: bool = False, classes: int | None = None
+    ) -> Ensemble:
+        """Add an input. `shape` is one example's, or one step's if it is a sequence.
+
+        With `classes=n` it holds whole numbers in `[0, n)`.
+        """
+        extents = checked_shape(shape, f"input {name!r}")
+        if classes is not None:
+            classes = whole_number(classes, f"classes of input {name!r}")
+        return self._add(name, extents, classes, None, sequence)
+
+    def add_ensemble(
+        self,
+        name: str,
+        neuron: Neuron,
+        shape: Shape,
+        *,
+        share: Share = (),
+        params: str | None = None,
+        steps: int | None = None,
+    ) -> Ensemble:
+        """Add an array of neurons.
+
+        `share` gives the axes along which they use the same parameters. It may also be a dict by
+        field, of axes or of a NumPy array with a label for each neuron (or for each edge).
+        `params` is the prefix of the parameters' names, and equal names are one parameter.
+        `steps` makes the ensemble a sequence of that length, in a net with no sequence input.
+        """
+        extents = checked_shape(shape, f"ensemble {name!r}")
+        prefix = name if params is None else checked_name(params, f"params of ensemble {name!r}")
+        if steps is not None:
+            steps = whole_number(steps, f"steps of ensemble {name!r}")
+        definition = define(name, neuron, len(extents), share, prefix, steps)
+        has_state = any(field.role == "state" for field in definition.fields.values())
+        return self._add(name, extents, None, definition, has_state or steps is not None)
+
+    def add_connections(
+        self,
+        source: Ensemble,
+        sink: Ensemble,
+        mapping: AnyMapping,
+        *,
+        to: str | None = None,
+        fill: float | None = None,
+        delay: int = 0,
+        all_steps: bool = False,
+    ) -> Connection:
+        """Feed the argument `to` of the sink's `forward`, by default the first not yet fed.
+
+        `mapping` takes a sink neuron's indices and returns an index or a slice for each axis of
+        the source; or it is `all_to_all`, `one_to_one` or `Edges`. `fill` is what is read outside
+        the source. `delay=k` reads `k` steps back, and 0 before the start. With `all_steps` the
+        window gains a first axis, the example's real steps.
+        """
+        source, sink = self._own(source, "the source"), self._own(sink, "the sink")
+        what = f"the connection from {source.name!r} to {sink.name!r}"
+        if sink._definition is None:
+            raise fault(f"{sink.name!r} is an input, so nothing can be connected to it")
+        fed = [connection._argument for connection in sink._incoming]
+        argument = sink._definition.next_argument(to, fed, sink.name)
+        fill = None if fill is None else number(fill, f"fill of {what}")
+        delay = whole_number(delay, f"delay of {what}", least=0)
+        if delay and all_steps:
+            raise fault(f"{what} reads all steps, so it can have no delay")
+        if not delay and (cycle := path_between(sink, source, _undelayed_readers)):
+            names = " -> ".join(repr(ensemble.name) for ensemble in (*cycle, sink))
+            raise fault(f"{what} closes the cycle {names}, and every cycle needs a delay")
+
+        wiring: tuple[Span, ...] | EdgeList
+        if isinstance(mapping, Edges):
+            wiring = checked_edges(mapping, prod(source.shape), prod(sink.shape), what)
+            padding: tuple[tuple[int, int], ...] = ((0, 0),) * len(source.shape)
+        else:
+            wiring = spans_of(mapping, source.shape, sink.shape, what)
+            check_size(tuple(span.length or 1 for span in wiring), f"the window of {what}")
+            padding = _padding(wiring, source, sink, fill, what)
+        connection = Connection(
+            source, sink, mapping, padding, argument, wiring, fill, delay, bool(all_steps),
+            user_line(),
+        )  # fmt: skip
+        sink._incoming.append(connection)
+        source._outgoing.append(connection)
+        if delay or (source.sequence and not all_steps):
+            self._make_sequence(sink)
+        return connection
+
+    def add_loss(
+        self,
+        ensemble: Ensemble,
+        *,
+        weight: float = 1.0,
+        divide_by: Ensemble | None = None,
+        phase: Phase | None = None,
+        prediction: Ensemble | None = None,
+    ) -> None:
+        """Add to the loss the ensemble's total over neurons, examples and real steps.
+
+        It is divided by the count of examples (of real steps, for a sequence), or by the same
+        total of `divide_by`. With a `phase` it counts only then. `prediction` becomes the net's
+        output, unless that is already set.
+        """
+        if phase not in (None, "train", "test"):
+            raise fault(f"phase must be 'train', 'test' or None, not {phase!r}")
+        weight = finite_number(weight, "the weight of a loss")
+        ratio = Ratio(*self._ratio_names(ensemble, divide_by), weight, phase)
+        if prediction is not None and self._output is None:
+            self.output = prediction
+        self._losses.append(ratio)
+
+    def add_metric(
+        self, name: str, ensemble: Ensemble, *, divide_by: Ensemble | None = None
+    ) -> None:
+        """Have `test` and `fit` report the same ratio as a loss would be."""
+        if checked_name(name, "a metric's name") in ("loss", *self._metrics):
+            raise fault(f"the name {name!r} is taken, so a metric cannot have it")
+        self._metrics[name] = Ratio(*self._ratio_names(ensemble, divide_by))
+
+    @contextmanager
+    def subgroup(self, number: int) -> Iterator[None]:
+        """Ensembles added inside belong to this part, from 0, under model parallelism."""
+        outer, self._subgroup = self._subgroup, whole_number(number, "a subgroup", least=0)
+        try:
+            yield
+        finally:
+            self._subgroup = outer
+
+    def __repr__(self) -> str:
+        return f"<net of {len(self._ensembles)} ensembles>"
+
+    def _add(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        classes: int | None,
+        definition: Definition | None,
+        sequence: bool,
+    ) -> Ensemble:
+        if checked_name(name, "an ensemble's name") in self._ensembles:
+            first = self._ensembles[name]._origin
+            raise fault(f"the net already has an ensemble named {name!r}, from {first}")
+        ensemble = Ensemble(name, shape, self, classes, self._subgroup, user_line(), definition)
+        self._ensembles[name] = ensemble
+        if sequence:
+            self._sequences.add(name)
+        return ensemble
+
+    def _own(self, ensemble: Ensemble | str, what: str) -> Ensemble:
+        if isinstance(ensemble, str):
+            if ensemble not in self._ensembles:
+                raise fault(f"{what} is {ensemble!r}, but the net has no ensemble of that name")
+            return self._ensembles[ensemble]
+        if not isinstance(ensemble, Ensemble):
+            raise fault(f"{what} must be an ensemble, not {type(ensemble).__name__}")
+        if ensemble.net is not self:
+            raise fault(f"{what}, {ensemble.name!r}, belongs to another net")
+        return ensemble
+
+    def _ratio_names(self, total: Ensemble, divisor: Ensemble | None) -> tuple[str, str | None]:
+        name = self._own(total, "a loss or a metric").name
+        return name, None if divisor is None else self._own(divisor, "divide_by").name
+
+    def _make_sequence(self, ensemble: Ensemble) -> None:
+        pending = [ensemble]
+        while pending:
+            current = pending.pop()
+            if not current.sequence:
+                self._sequences.add(current.name)
+                pending += [link.sink for link in current._outgoing if not link._all_steps]
+
+
+def _undelayed_readers(ensemble: Ensemble) -> list[Ensemble]:
+    return [connection.sink for connection in ensemble._outgoing if not connection.recurrent]
+
+
+def _padding(
+    spans: tuple[Span, ...], source: Ensemble, sink: Ensemble, fill: float | None, what: str
+) -> tuple[tuple[int, int], ...]:
+    padding = []
+    for axis, (span, extent) in enumerate(zip(spans, source.shape, strict=True)):
+        low, high = reach(span, sink.shape)
+        if fill is None and (low < 0 or high >= extent):
+            raise fault(
+                f"{what} reads position {low if low < 0 else high} of axis {axis}, outside the "
+                f"source's shape {source.shape}; pass fill= to say what is read there"
+            )
+        padding.append((max(-low, 0), max(high - extent + 1, 0)))
+    return tuple(padding)

@@ -1,0 +1,100 @@
+"""Works out the shape of each field's parameter, from its sharing and its connection."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from neuropil.errors import NetError
+from neuropil.ir.tensor import Array
+from neuropil.ir.traced import EdgeList, TracedField, TracedParameter
+from neuropil.language import init
+from neuropil.language.checks import check_size, fault
+from neuropil.language.definition import Definition
+from neuropil.language.ensemble import Connection, Ensemble
+from neuropil.language.neuron import Field
+
+
+@dataclass(frozen=True, eq=False)
+class BoundField:
+    """A field of one ensemble."""
+
+    declared: Field
+    traced: TracedField
+    neuron_shape: tuple[int, ...] = ()
+    """The parameter's first axes, which count neurons, labels or edges."""
+    own_shape: tuple[int, ...] = ()
+    connection: Connection | None = None
+
+    @property
+    def edges(self) -> EdgeList | None:
+        wiring = self.connection and self.connection._wiring
+        return wiring if isinstance(wiring, EdgeList) else None
+
+    @property
+    def parameter(self) -> TracedParameter:
+        declared, shape = self.declared, self.neuron_shape + self.own_shape
+        is_statistic = declared.role == "statistic"
+        return TracedParameter(shape, declared.trainable, is_statistic, declared.bounds)
+
+
+def bound_fields(ensemble: Ensemble) -> list[BoundField]:
+    definition = ensemble._definition
+    if definition is None:
+        return []
+    return [_bind(ensemble, definition, name) for name in definition.fields]
+
+
+def neuron_labels(labels: Array, ensemble: Ensemble) -> Array:
+    if labels.shape not in (ensemble.shape, (prod(ensemble.shape),)):
+        raise fault(
+            f"share of ensemble {ensemble.name!r} needs a label for each neuron, in shape "
+            f"{ensemble.shape}, not {labels.shape}",
+            ensemble._origin,
+        )
+    return labels.reshape(ensemble.shape)
+
+
+def _bind(ensemble: Ensemble, definition: Definition, name: str) -> BoundField:
+    declared = definition.fields[name]
+    if declared.role == "state":
+        assert not isinstance(declared.initial, init._Initializer)
+        return BoundField(declared, TracedField(name, "state", initial=float(declared.initial)))
+
+    what = f"the field {name!r} of ensemble {ensemble.name!r}"
+
+    def error(problem: str) -> NetError:
+        return fault(f"{what}, declared at {declared.origin}, {problem}", ensemble._origin)
+
+    connection = next((c for c in ensemble._incoming if c._argument == declared.per), None)
+    if declared.per is not None and connection is None:
+        fed = [c._argument for c in ensemble._incoming]
+        raise error(f"is per {declared.per!r}, but the arguments that are fed are {fed}")
+    if connection is not None and connection._all_steps:
+        raise error(f"cannot be per {declared.per!r}, which reads all_steps")
+
+    sharing = definition.sharing(name)
+    axes, labels = (sharing, None) if isinstance(sharing, tuple) else ((), sharing)
+    if connection is not None and isinstance(connection._wiring, EdgeList):
+        neuron_shape = connection._wiring.sinks.shape
+        if axes:
+            raise error("is per edge, so it can be shared by labels but not along axes")
+        if labels is not None and labels.shape != neuron_shape:
+            raise error(f"needs a label for each edge, {neuron_shape}, not {labels.shape}")
+        if declared.initial is init.orthogonal:
+            raise error("is per edge, so it is no matrix and cannot be orthogonal")
+    else:
+        neuron_shape = tuple(n for axis, n in enumerate(ensemble.shape) if axis not in axes)
+        labels = None if labels is None else neuron_labels(labels, ensemble)
+    if labels is not None:
+        neuron_shape = (int(labels.max(initial=-1)) + 1,)
+    own_shape = declared.shape if connection is None else connection.shape or ()
+
+    shape = neuron_shape + own_shape
+    check_size(shape, what, ensemble._origin)
+    initial = declared.initial
+    if not isinstance(initial, init._Initializer) and initial.shape not in ((), shape):
+        raise error(f"has shape {shape}, but its initial values have shape {initial.shape}")
+    parameter = definition.parameter_name(name)
+    traced = TracedField(name, declared.role, parameter, declared.per, declared.shape, axes, labels)
+    return BoundField(declared, traced, neuron_shape, own_shape, connection)

@@ -1,0 +1,169 @@
+"""Turns a net into plain data that later changes to it cannot reach."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from neuropil.ir.tensor import Array
+from neuropil.ir.traced import (
+    STEPS,
+    EdgeList,
+    TracedConnection,
+    TracedEnsemble,
+    TracedFunction,
+    TracedNet,
+    TracedParameter,
+    WindowShape,
+)
+from neuropil.language.checks import fault
+from neuropil.language.cycles import check_cycles
+from neuropil.language.definition import Definition
+from neuropil.language.ensemble import Connection, Ensemble
+from neuropil.language.functions import states_of, trace_forward, trace_rule
+from neuropil.language.net import Net
+from neuropil.language.parameters import BoundField, bound_fields, neuron_labels
+
+__all__ = ["states_of", "trace_net", "trace_rule"]
+
+
+def trace_net(net: Net) -> TracedNet:
+    if not isinstance(net, Net):
+        raise fault(f"expected an nl.Net, not {type(net).__name__}")
+    output = net.output.name
+    ensembles: dict[str, TracedEnsemble] = {}
+    parameters: dict[str, TracedParameter] = {}
+    for name, ensemble in net.ensembles.items():
+        fields = bound_fields(ensemble)
+        ensembles[name] = _trace_ensemble(ensemble, fields)
+        for field in fields:
+            _register(field, ensemble, parameters)
+    _check_length(ensembles)
+    check_cycles(ensembles)
+    return TracedNet(ensembles, parameters, output, tuple(net._losses), dict(net._metrics))
+
+
+def _trace_ensemble(ensemble: Ensemble, fields: list[BoundField]) -> TracedEnsemble:
+    name, origin, definition = ensemble.name, ensemble._origin, ensemble._definition
+    if definition is None:
+        return TracedEnsemble(
+            name, ensemble.shape, ensemble.sequence, ensemble.classes,
+            subgroup=ensemble.subgroup, origin=origin,
+        )  # fmt: skip
+    connections = tuple(map(_trace_connection, ensemble._incoming))
+    function = trace_forward(ensemble, definition, {c.argument: c.window for c in connections})
+    if not ensemble.sequence and any(node.op == "step" for node in function.nodes):
+        raise fault(
+            f"ensemble {name!r} uses ops.step() but is not a sequence; connect a sequence to it",
+            origin,
+        )
+    batch_axes, batch_labels = _batch_span(ensemble, definition, fields, function)
+    return TracedEnsemble(
+        name,
+        ensemble.shape,
+        ensemble.sequence,
+        function=function,
+        fields=tuple(field.traced for field in fields),
+        connections=connections,
+        batch_axes=batch_axes,
+        batch_labels=batch_labels,
+        steps=definition.steps,
+        subgroup=ensemble.subgroup,
+        neuron=type(definition.neuron).__name__,
+        origin=origin,
+    )
+
+
+def _trace_connection(connection: Connection) -> TracedConnection:
+    source, wiring = connection.source, connection._wiring
+    if connection._all_steps and not source.sequence:
+        raise fault(
+            f"ensemble {connection.sink.name!r} reads all_steps of {source.name!r}, "
+            "which is not a sequence",
+            connection._origin,
+        )
+    window: WindowShape = connection.shape or ()
+    if isinstance(wiring, EdgeList):
+        # Windows over the same sinks line up edge by edge, so one name lets them combine.
+        first = next(
+            other
+            for other in connection.sink._incoming
+            if isinstance(other._wiring, EdgeList)
+            and (other._wiring is wiring or np.array_equal(other._wiring.sinks, wiring.sinks))
+        )
+        window = (f"edges:{first._argument}",)
+    return TracedConnection(
+        source.name,
+        connection._argument,
+        wiring,
+        (STEPS, *window) if connection._all_steps else window,
+        connection._fill if any(map(any, connection.padding)) else None,
+        connection._delay,
+        connection._all_steps,
+    )
+
+
+def _batch_span(
+    ensemble: Ensemble, definition: Definition, fields: list[BoundField], function: TracedFunction
+) -> tuple[tuple[int, ...], Array | None]:
+    """The neurons that `batch_mean` spans: those that share statistics, or else parameters."""
+    deciding = [field.traced for field in fields if field.traced.role == "statistic"]
+    if not deciding and not any(n.op in ("batch_mean", "batch_count") for n in function.nodes):
+        return (), None
+    deciding = deciding or [f.traced for f in fields if f.traced.parameter and f.edges is None]
+    if not deciding:
+        sharing = definition.common_sharing
+        return (
+            (sharing, None)
+            if isinstance(sharing, tuple)
+            else ((), neuron_labels(sharing, ensemble))
+        )
+    first = deciding[0]
+    for other in deciding[1:]:
+        same_labels = np.array_equal(np.asarray(other.labels), np.asarray(first.labels))
+        if other.shared_axes != first.shared_axes or not same_labels:
+            raise fault(
+                f"ensemble {ensemble.name!r} takes a mean over the neurons that share parameters, "
+                f"but {first.name!r} and {other.name!r} are shared differently",
+                ensemble._origin,
+            )
+    return first.shared_axes, first.labels
+
+
+def _register(
+    field: BoundField, ensemble: Ensemble, parameters: dict[str, TracedParameter]
+) -> None:
+    name = field.traced.parameter or f"{ensemble.name}.{field.traced.name}"
+    if name in ensemble.net.ensembles:
+        raise fault(
+            f"{name!r} names both an ensemble and a {field.traced.role} of {ensemble.name!r}",
+            ensemble.net.ensembles[name]._origin,
+        )
+    if field.traced.parameter is None:
+        return
+    earlier = parameters.setdefault(name, field.parameter)
+    for aspect, own in vars(field.parameter).items():
+        if own != getattr(earlier, aspect):
+            raise fault(
+                f"ensemble {ensemble.name!r} ties the parameter {name!r} with {aspect}={own}, "
+                f"but an earlier ensemble has it with {aspect}={getattr(earlier, aspect)}",
+                ensemble._origin,
+            )
+
+
+def _check_length(ensembles: dict[str, TracedEnsemble]) -> None:
+    """Something must give the net's sequences their one length."""
+    sequences = [ensemble for ensemble in ensembles.values() if ensemble.sequence]
+    fixed = [ensemble for ensemble in sequences if ensemble.steps is not None]
+    for other in fixed[1:]:
+        if other.steps != fixed[0].steps:
+            raise fault(
+                f"all sequences of a net have one length, but {fixed[0].name!r} has "
+                f"{fixed[0].steps} steps and {other.name!r} has {other.steps}",
+                other.origin,
+            )
+    if sequences and not fixed and all(ensemble.function for ensemble in sequences):
+        raise fault(
+            f"ensemble {sequences[0].name!r} is a sequence, but nothing gives it a length; "
+            "add an input with sequence=True, or use layers.repeat",
+            sequences[0].origin,
+        )
