@@ -1,0 +1,142 @@
+"""One input's examples, checked against that input: in memory, of uneven length, or on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuropil.data.forms import fits
+from neuropil.errors import DataError
+from neuropil.ir.tensor import Array
+from neuropil.ir.traced import TracedEnsemble
+
+RowNumbers = Sequence[int] | Array
+_REAL_KINDS = "biuf"
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Sequences, each with a length of its own."""
+
+    sequences: list[Any]
+    lengths: Array
+    example: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    def padded(self, rows: RowNumbers, steps: int) -> Array:
+        block = np.zeros((len(rows), steps, *self.example), self.dtype)
+        for place, row in zip(block, rows, strict=True):
+            sequence = np.asarray(self.sequences[row])
+            place[: len(sequence)] = sequence.reshape(-1, *self.example)
+        return block
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """An array that is read a slice at a time."""
+
+    source: Any
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def read(self, start: int, stop: int) -> Array:
+        return np.asarray(self.source[start:stop]).reshape(stop - start, *self.shape[1:])
+
+
+Column = Array | Ragged | Streamed
+
+
+def make_column(value: object, ensemble: TracedEnsemble) -> Column:
+    """Checks the shape and, unless it is streamed, the values."""
+    label = f"input {ensemble.name!r}"
+    if ensemble.sequence and isinstance(value, (list, tuple)):
+        return _make_ragged(value, ensemble)
+    if ensemble.sequence and getattr(value, "dtype", None) == np.object_:
+        objects = np.asarray(value)
+        if objects.ndim == 1:
+            return _make_ragged(list(objects), ensemble)
+    array = as_numbers(value, label)
+    leading = 1 + ensemble.sequence
+    if len(array.shape) < leading or not fits(array.shape[leading:], ensemble.shape):
+        wanted = _shape_text(["examples", "steps"][:leading], ensemble)
+        raise DataError(f"{label} needs the shape {wanted}, but the data has {array.shape}")
+    if ensemble.sequence and array.shape[1] == 0:
+        raise DataError(f"{label} has empty sequences, from row 0: each needs at least one step")
+    shape = (*array.shape[:leading], *ensemble.shape)
+    if _is_streamed(array):
+        return Streamed(array, shape)
+    column: Array = array.reshape(shape)
+    check_classes(column, ensemble, range(len(column)))
+    return column
+
+
+def as_numbers(value: Any, label: str) -> Any:
+    """An array of real numbers. What is streamed stays as it is."""
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise DataError(f"{label} has masked values: fill them first")
+    try:
+        array = value if _is_streamed(value) else np.asarray(value)
+        if type(array) is np.ndarray and array.dtype == np.object_ and array.ndim:
+            array = array.astype(np.float64)  # such as a table with columns of several types
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"{label} is not an array of numbers: {error}") from error
+    if array.dtype.kind not in _REAL_KINDS:
+        found = type(value).__name__ if array.shape == () else f"the dtype {array.dtype}"
+        raise DataError(f"{label} needs an array of real numbers, not {found}")
+    return array
+
+
+def check_classes(values: Array, ensemble: TracedEnsemble, rows: RowNumbers) -> None:
+    """`rows` numbers the first axis, for the message."""
+    classes = ensemble.classes
+    if classes is None or not values.size:
+        return
+    is_whole = values.dtype.kind != "f"
+    if is_whole and values.min() >= 0 and int(values.max()) < classes:
+        return
+    good = (values >= 0) & (values < np.float64(classes))
+    if not is_whole:
+        good &= values == np.floor(values)
+    if not good.all():
+        position = np.unravel_index(good.argmin(), good.shape)
+        raise DataError(
+            f"input {ensemble.name!r} has the value {values[position]} in row "
+            f"{rows[int(position[0])]}, but takes whole numbers from 0 to {classes - 1}"
+        )
+
+
+def _is_streamed(value: object) -> bool:
+    """Memory maps, and data sets such as `h5py`'s, which say how they are cut into chunks."""
+    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
+    return isinstance(value, np.memmap) or (has_dtype and hasattr(value, "chunks"))
+
+
+def _make_ragged(items: Sequence[object], ensemble: TracedEnsemble) -> Ragged:
+    sequences = []
+    for row, item in enumerate(items):
+        label = f"row {row} of input {ensemble.name!r}"
+        sequence = as_numbers(item, label)
+        if sequence.shape[:1] == (0,):
+            raise DataError(f"{label} is an empty sequence: it needs at least one step")
+        if not sequence.shape or not fits(sequence.shape[1:], ensemble.shape):
+            wanted = _shape_text(["steps"], ensemble)
+            raise DataError(f"{label} needs the shape {wanted}, but has {sequence.shape}")
+        if ensemble.classes is not None:
+            check_classes(np.asarray(sequence)[None], ensemble, [row])
+        sequences.append(sequence)
+    lengths = np.array([len(sequence) for sequence in sequences], np.int64)
+    dtype = np.result_type(np.bool_, *{sequence.dtype for sequence in sequences})
+    return Ragged(sequences, lengths, ensemble.shape, dtype)
+
+
+def _shape_text(leading: list[str], ensemble: TracedEnsemble) -> str:
+    extents = [*leading, *map(str, ensemble.shape)]
+    return f"({', '.join(extents)}{',' * (len(extents) == 1)})"

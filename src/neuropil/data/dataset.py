@@ -1,0 +1,123 @@
+"""Arrays for all of a program's inputs, checked against each other and cut into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+
+import numpy as np
+
+from neuropil.data.batch import LENGTHS, Batch
+from neuropil.data.columns import Ragged, RowNumbers, Streamed, check_classes, make_column
+from neuropil.data.forms import Data, Needs, count_examples, name_arrays
+from neuropil.data.order import Shuffle, permutation
+from neuropil.data.prefetch import Group, prefetched
+from neuropil.errors import DataError
+from neuropil.ir.request import Port
+from neuropil.ir.tensor import Array
+
+GATHER_BYTES = 256 << 10
+"""Shuffled rows are gathered for many small batches at once, but no more than the cache holds."""
+
+
+class Dataset:
+    def __init__(self, data: Data, needs: Needs) -> None:
+        named = name_arrays(data, needs)
+        columns = {e.name: make_column(named[e.name], e) for e in needs.used}
+        counts = {name: len(column) for name, column in columns.items()}
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f"{name!r} has {count}" for name, count in counts.items())
+            raise DataError(f"the inputs differ in their count of examples: {found}")
+        self.count = next(iter(counts.values()), count_examples(data, needs.declared))
+        self._dense = {n: c for n, c in columns.items() if isinstance(c, np.ndarray)}
+        self._ragged = {n: c for n, c in columns.items() if isinstance(c, Ragged)}
+        self._streamed = {n: c for n, c in columns.items() if isinstance(c, Streamed)}
+        self._unchecked = [e for e in needs.used if e.classes and e.name in self._streamed]
+        self._ports = {name: Port("data", name) for name in columns}
+        self._sequences = tuple(self._ports[e.name] for e in needs.used if e.sequence)
+        self.ragged = bool(self._ragged)
+
+        lengths = {}
+        if needs.fixed_steps is not None:
+            lengths["the net"] = np.broadcast_to(needs.fixed_steps, self.count)
+        for port in self._sequences:
+            column = columns[port.name]
+            lengths[f"input {port.name!r}"] = (
+                column.lengths
+                if isinstance(column, Ragged)
+                else np.broadcast_to(column.shape[1], self.count)
+            )
+        self._lengths = _common_lengths(lengths)
+        self.steps = 1 if self._lengths is None else int(self._lengths.max(initial=1))
+
+    def whole(self) -> Batch:
+        self.require_examples()
+        arrays = {name: column.read(0, self.count) for name, column in self._streamed.items()}
+        inputs = {self._ports[name]: array for name, array in (self._dense | arrays).items()}
+        return self._finish(inputs, range(self.count))
+
+    def require_examples(self) -> None:
+        if not self.count:
+            raise DataError("the data has no examples")
+
+    def batches(self, size: int, shuffle: Shuffle = None, start: int = 0) -> Generator[Batch]:
+        """One epoch, without its first `start` examples. A batch is valid until the next one."""
+        if start >= self.count:
+            return
+        with closing(self._groups(size, shuffle, start)) as groups:
+            for rows, arrays in groups:
+                pairs = [(self._ports[name], array) for name, array in arrays.items()]
+                plain = self._lengths is None and not self._streamed
+                for first in range(0, len(rows), size):
+                    part = slice(first, first + size)
+                    inputs, numbers = {port: array[part] for port, array in pairs}, rows[part]
+                    if plain:
+                        yield Batch(inputs, len(numbers), 1, numbers)
+                        continue
+                    for name in self._dense if self._streamed else ():
+                        inputs[self._ports[name]] = self._dense[name][numbers]
+                    yield self._finish(inputs, numbers)
+
+    def _groups(self, size: int, shuffle: Shuffle, start: int) -> Generator[Group]:
+        if self._streamed:
+            yield from prefetched(self._streamed, size, shuffle, start)
+            return
+        order = permutation(self.count, shuffle)
+        if shuffle is None:
+            yield order[start:], {name: array[start:] for name, array in self._dense.items()}
+            return
+        row_bytes = 1 + sum(array[0].nbytes for array in self._dense.values())
+        group_rows = max(GATHER_BYTES // row_bytes // size, 1) * size
+        for first in range(start, self.count, group_rows):
+            rows = order[first : first + group_rows]
+            yield rows, {name: _gather(array, rows) for name, array in self._dense.items()}
+
+    def _finish(self, inputs: dict[Port, Array], rows: RowNumbers) -> Batch:
+        for ensemble in self._unchecked:
+            check_classes(inputs[self._ports[ensemble.name]], ensemble, rows)
+        if self._lengths is None:
+            return Batch(inputs, len(rows), 1, rows)
+        inputs[LENGTHS] = self._lengths[rows]
+        steps = int(inputs[LENGTHS].max())
+        for name, column in self._ragged.items():
+            inputs[self._ports[name]] = column.padded(rows, steps)
+        return Batch(inputs, len(rows), steps, rows, self._sequences, self.ragged)
+
+
+def _gather(array: Array, rows: Array) -> Array:
+    # `take` is the quicker, but begins by copying all of an array that is not contiguous.
+    return array.take(rows, 0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
+
+
+def _common_lengths(lengths: dict[str, Array]) -> Array | None:
+    if not lengths:
+        return None
+    (first_name, first), *others = lengths.items()
+    for name, other in others:
+        if (differ := first != other).any():
+            row = differ.argmax()
+            raise DataError(
+                f"an example's sequences must have one length, but in row {row} "
+                f"{first_name} has {first[row]} steps and {name} has {other[row]}"
+            )
+    return first

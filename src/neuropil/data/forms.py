@@ -1,0 +1,103 @@
+"""The forms that data takes: a dict, a tuple, one array, or an iterable of batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from neuropil.errors import DataError
+from neuropil.ir.traced import TracedEnsemble
+
+Data = Any
+"""Whatever a user passes as data."""
+
+
+@dataclass(frozen=True, eq=False)
+class Needs:
+    """What one program takes from the data."""
+
+    declared: tuple[TracedEnsemble, ...]
+    """All of the net's inputs, in the order added."""
+    used: tuple[TracedEnsemble, ...]
+    fixed_steps: int | None = None
+
+
+def name_arrays(data: Data, needs: Needs) -> dict[str, Any]:
+    """The user's arrays by input name. Every input in use is among them."""
+    declared = [ensemble.name for ensemble in needs.declared]
+    used = [ensemble.name for ensemble in needs.used]
+    if isinstance(data, Mapping):
+        if unknown := [key for key in data if key not in declared]:
+            raise DataError(f"the data has {unknown[0]!r}, but the net's inputs are {declared}")
+        named = dict(data)
+    else:
+        arrays = data if _is_array_for_each_input(data, needs.declared) else (data,)
+        if len(arrays) > len(declared):
+            raise DataError(f"the data has {len(arrays)} arrays, but the inputs are {declared}")
+        named = dict(zip(used if len(arrays) == len(used) else declared, arrays, strict=False))
+    if missing := [name for name in used if name not in named]:
+        raise DataError(
+            f"the data has nothing for the input {missing[0]!r}: "
+            f"pass a dict or a tuple with an array for each of {used}"
+        )
+    return named
+
+
+def count_examples(data: Data, declared: Sequence[TracedEnsemble]) -> int:
+    """The length of the first array, or 1 if there is none. Nothing is checked."""
+    if isinstance(data, Mapping):
+        data = next(iter(data.values()), None)
+    elif _is_array_for_each_input(data, declared):
+        data = data[0] if data else None
+    try:
+        return max(len(data), 1)
+    except TypeError:
+        return 1
+
+
+def is_iterable_of_batches(data: Data, declared: Sequence[TracedEnsemble]) -> bool:
+    if isinstance(data, list):
+        return bool(data) and all(_is_batch(item, declared) for item in data)
+    if isinstance(data, (Mapping, tuple, str, bytes, range)) or _is_array(data):
+        return False
+    return isinstance(data, Iterable)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "shape") or hasattr(value, "__array__")
+
+
+def _is_batch(item: object, declared: Sequence[TracedEnsemble]) -> bool:
+    if isinstance(item, tuple):
+        return any(isinstance(part, list) or _has_axes(part) for part in item)
+    if isinstance(item, list):
+        return any(map(_has_axes, item)) and _is_array_for_each_input(item, declared)
+    return isinstance(item, Mapping)
+
+
+def _has_axes(value: object) -> bool:
+    return bool(getattr(value, "shape", ()))
+
+
+def _is_array_for_each_input(data: Data, declared: Sequence[TracedEnsemble]) -> bool:
+    """A list may be that, as a `DataLoader` makes it, or it may hold one input's examples."""
+    if not isinstance(data, list):
+        return isinstance(data, tuple)
+    if not 0 < len(data) <= len(declared):
+        return False
+    first = declared[0]
+    try:
+        shape = np.shape(data[0])
+    except (ValueError, TypeError, RuntimeError):
+        return True  # sequences of different lengths, which one example cannot be
+    if len(shape) < 1 + first.sequence or shape[first.sequence :] == first.shape:
+        return False
+    return fits(shape[1 + first.sequence :], first.shape)
+
+
+def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Axes of length one may come and go, as they cannot change what is meant."""
+    return shape == wanted or [n for n in shape if n != 1] == [n for n in wanted if n != 1]

@@ -1,0 +1,1 @@
+"""Nets that can run: their weights, their compiled programs and their files."""

@@ -1,0 +1,145 @@
+"""What is behind a model: its device, its stored arrays and its compiled programs."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from neuropil.backends import open_device
+from neuropil.backends.limits import check_fits
+from neuropil.backends.protocol import Executable, Storage
+from neuropil.data.batch import Batch
+from neuropil.data.forms import Needs
+from neuropil.ir.request import BUILT_IN_SETTINGS, Fault, Port, Request, StoredKey
+from neuropil.ir.tensor import LARGEST_INDEX, Array, Size
+from neuropil.ir.traced import TracedNet
+from neuropil.model import graph
+
+ITERATION, FIRST_STEP = map(BUILT_IN_SETTINGS.index, ("iteration", "first_step"))
+
+
+@dataclass
+class Tuning:
+    """How training treats one parameter."""
+
+    lr_scale: float = 1.0
+    decay_scale: float = 1.0
+    gradient_clip: float | None = None
+    frozen: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    request: Request
+    executable: Executable
+    needs: Needs
+
+    def carry_out(self) -> dict[Port, Array]:
+        """What the last run leaves for the next steps of its sequences."""
+        ports = self.executable.program.outputs
+        return {port: self.executable.read(port) for port in ports if port.kind == "carry"}
+
+    def carry_shapes(self, rows: int) -> dict[Port, tuple[Any, ...]]:
+        inputs = self.executable.program.inputs
+        return {port: (rows, *t.shape[1:]) for port, t in inputs.items() if port.kind == "carry"}
+
+    def carry_in(self, rows: int, earlier: Mapping[Port, Array]) -> dict[Port, Array]:
+        return {
+            port: earlier[port] if port in earlier else np.zeros(shape, np.float32)
+            for port, shape in self.carry_shapes(rows).items()
+        }
+
+
+class Engine:
+    """Whoever uses the device or what it stores holds `lock`."""
+
+    def __init__(
+        self, net: TracedNet, seed: int, dtype: np.dtype[Any], device: str, threads: int | None
+    ) -> None:
+        self.net, self.seed, self.dtype, self.device_name = net, seed, dtype, device
+        self.inputs = tuple(e for e in net.ensembles.values() if e.function is None)
+        self.readable = graph.readable(net)
+        check_fits(sum(prod(p.shape) for p in net.parameters.values()) * dtype.itemsize)
+        self.device = open_device(device, net, dtype, threads)
+        self.stored: dict[StoredKey, Storage] = {
+            (name, ""): self.device.allocate(name) for name in net.parameters
+        }
+        self.tuning = {name: Tuning() for name in net.parameters}
+        self.version = 0
+        """Rises whenever `tuning` changes."""
+        self.iteration = 0
+        """That of the trainer that last made an update. Random draws depend on it."""
+        self.lock = threading.RLock()
+        self._compiled: dict[tuple[Request, int], Compiled] = {}
+        _engines.add(self)
+
+    def read(self, name: str) -> Array:
+        with self.lock:
+            return self.stored[name, ""].read()
+
+    def write(self, name: str, values: Array) -> None:
+        with self.lock:
+            self.stored[name, ""].write(values)
+
+    def trainable(self) -> list[str]:
+        return [
+            name
+            for name, parameter in self.net.parameters.items()
+            if parameter.trainable and not parameter.statistic and not self.tuning[name].frozen
+        ]
+
+    def program(self, request: Request, rows: int) -> Compiled:
+        """Of a request that has no rules."""
+        with self.lock:
+            key = (request, self.device.row_class(rows))
+            if key not in self._compiled:
+                self._compiled[key] = self.compile(*key, self.stored)
+            return self._compiled[key]
+
+    def compile(
+        self, request: Request, row_class: int, stored: Mapping[StoredKey, Storage]
+    ) -> Compiled:
+        executable = self.device.compile(request, row_class, stored)
+        self.set_position(executable, 0, 0)
+        program = executable.program
+        used = [e for e in self.inputs if Port("data", e.name) in program.inputs]
+        fixed_steps = program.fixed_steps
+        has_steps = Port("lengths") in program.inputs or any(
+            Size.STEPS in tensor.shape for stage in program.equations for tensor in stage.writes
+        )
+        if has_steps and fixed_steps is None and not any(e.sequence for e in used):
+            # Nothing in use tells how long the sequences are, so it comes from the rest of the net.
+            fixed_steps = next((e.steps for e in self.net.ensembles.values() if e.steps), None)
+            if fixed_steps is None:
+                first = next((e for e in self.inputs if e.sequence), None)
+                used = [e for e in self.inputs if e in used or e is first]
+        return Compiled(request, executable, Needs(self.inputs, tuple(used), fixed_steps))
+
+    def set_position(self, executable: Executable, first_row: int, first_step: int) -> None:
+        values = (self.seed, self.iteration, first_row, first_step)
+        executable.settings[: len(values)] = [value & LARGEST_INDEX for value in values]
+
+    def run(self, compiled: Compiled, batch: Batch, first_step: int = 0) -> Fault:
+        """For programs that change nothing. Draws follow the rows, whatever the batch size."""
+        self.set_position(compiled.executable, int(batch.row_numbers[0]), first_step)
+        return compiled.executable.run(batch.inputs, batch.rows, batch.steps)
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """A thread that held a lock at a fork does not exist in the child to release it."""
+    for engine in _engines:
+        engine.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,172 @@
+"""The runs that change nothing: predictions, tests and gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from neuropil.data.batch import Batch
+from neuropil.data.dataset import Dataset
+from neuropil.data.forms import Data, count_examples, is_iterable_of_batches
+from neuropil.errors import DataError
+from neuropil.ir.request import Fault, Port, Request
+from neuropil.ir.traced import Phase
+from neuropil.language import Ensemble
+from neuropil.model import faults, graph
+from neuropil.model.checks import suggestion, whole
+from neuropil.model.engine import Compiled, Engine
+from neuropil.model.totals import Totals
+
+Names = str | Ensemble | Sequence[str | Ensemble]
+
+BATCH_BYTES = 64 << 20
+"""What the values of all ensembles may take in a batch whose size the caller leaves to us."""
+LEAST_ROWS, MOST_ROWS = 8, 256
+
+
+def predict(
+    engine: Engine, data: Data, output: Names | None, batch_size: int | None, phase: Phase
+) -> Any:
+    names = output_names(engine, output)
+    request = Request(_checked_phase(phase), values=names)
+    if is_iterable_of_batches(data, engine.inputs) and not isinstance(data, list):
+        raise DataError("predict takes arrays, not an iterable of batches: call it for each batch")
+    compiled, dataset, size = _prepare(engine, request, data, batch_size)
+    results: dict[str, Any] = {}
+    for name in names:
+        ensemble = engine.readable[name]
+        shape = (dataset.count, *[dataset.steps] * ensemble.sequence, *ensemble.shape)
+        as_list = ensemble.sequence and dataset.ragged
+        results[name] = [] if as_list else np.empty(shape, engine.dtype)
+    with closing(dataset.batches(size)) as batches:
+        for batch in batches:
+            first = batch.row_numbers[0]
+            with engine.lock:
+                run_checked(engine, compiled, batch)
+                for name, result in results.items():
+                    values = compiled.executable.read(Port("value", name))
+                    if isinstance(result, list):
+                        result += batch.trimmed(values)
+                    else:
+                        result[first : first + batch.rows] = values
+    return as_asked(results, output)
+
+
+def test(engine: Engine, data: Data, batch_size: int | None) -> dict[str, float]:
+    totals = Totals(engine.net, "test")
+    with closing(test_batches(engine, data, batch_size)) as batches:
+        for compiled, batch in batches:
+            with engine.lock:
+                run_checked(engine, compiled, batch)
+                totals.add(compiled.executable)
+    return totals.ratios()
+
+
+def test_batches(
+    engine: Engine, data: Data, batch_size: int | None
+) -> Generator[tuple[Compiled, Batch]]:
+    if not engine.net.metrics and not engine.net.losses:
+        graph.require_loss(engine.net, "test")
+    request = Request("test", loss=True, metrics=True)
+    if not is_iterable_of_batches(data, engine.inputs):
+        compiled, dataset, size = _prepare(engine, request, data, batch_size)
+        dataset.require_examples()
+        with closing(dataset.batches(size)) as batches:
+            yield from ((compiled, batch) for batch in batches)
+        return
+    most_rows = done = 0
+    for number, given in enumerate(data):
+        most_rows = max(most_rows, count_examples(given, engine.inputs))
+        compiled = engine.program(request, most_rows)
+        try:
+            batch = Dataset(given, compiled.needs).whole()
+        except DataError as error:
+            raise DataError(f"batch {number}: {error}") from error
+        batch.row_numbers = range(done, done + batch.rows)
+        done += batch.rows
+        yield compiled, batch
+    if not done:
+        raise DataError("the iterable gave no batches; a generator can be read only once")
+
+
+def gradients(
+    engine: Engine, data: Data, wrt: Names | None, of: str | Ensemble | None, phase: Phase
+) -> tuple[float, dict[str, Any]]:
+    net, phase = engine.net, _checked_phase(phase)
+    if of is None:
+        graph.require_loss(net, phase)
+    else:
+        [of] = _known_names([of], net.ensembles, "ensemble")
+    names = tuple(engine.trainable())
+    if wrt is not None:
+        known = {name: p for name, p in net.parameters.items() if not p.statistic} | net.ensembles
+        names = _known_names(wrt, known, "parameter, input or ensemble")
+    for name in names:
+        if name not in net.parameters and net.ensembles[name].classes is not None:
+            raise ValueError(f"the input {name!r} holds whole numbers, which have no gradient")
+    request = Request(phase, loss=True, gradients=names, of=of)
+    compiled = engine.program(request, count_examples(data, engine.inputs))
+    batch = Dataset(data, compiled.needs).whole()
+    with engine.lock:
+        run_checked(engine, compiled, batch)
+        loss = compiled.executable.read_number(Port("loss"))
+        found: dict[str, Any] = {n: compiled.executable.read(Port("gradient", n)) for n in names}
+    for name in names:
+        if batch.ragged and name not in net.parameters and net.ensembles[name].sequence:
+            found[name] = batch.trimmed(found[name])
+    return loss, found
+
+
+def run_checked(engine: Engine, compiled: Compiled, batch: Batch, first_step: int = 0) -> None:
+    if engine.run(compiled, batch, first_step) & Fault.INDEX:
+        raise faults.index_error(engine, compiled, batch)
+
+
+def output_names(engine: Engine, output: Names | None) -> tuple[str, ...]:
+    if output is None:
+        return (engine.net.output,)
+    return _known_names(output, engine.readable, "ensemble or state")
+
+
+def as_asked(results: dict[str, Any], output: Names | None) -> Any:
+    """One result for one name, and a dict for a list of names."""
+    is_single = output is None or isinstance(output, (str, Ensemble))
+    return next(iter(results.values())) if is_single else results
+
+
+def _known_names(given: Names, known: Mapping[str, object], kind: str) -> tuple[str, ...]:
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = [item.name if isinstance(item, Ensemble) else item for item in items]
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise ValueError(f"the net has no {kind} {name!r}; {suggestion(name, known)}")
+    return tuple(dict.fromkeys(names))
+
+
+def _checked_phase(phase: Phase) -> Phase:
+    if phase not in ("train", "test"):
+        raise ValueError(f"phase must be 'train' or 'test', not {phase!r}")
+    return phase
+
+
+def _prepare(
+    engine: Engine, request: Request, data: Data, batch_size: int | None
+) -> tuple[Compiled, Dataset, int]:
+    """One program serves the whole call, its short last batch included."""
+    size = _default_rows(engine, 1) if batch_size is None else whole("batch_size", batch_size)
+    compiled = engine.program(request, min(size, count_examples(data, engine.inputs)))
+    dataset = Dataset(data, compiled.needs)
+    if batch_size is None and dataset.steps > 1:
+        size = _default_rows(engine, dataset.steps)
+    return compiled, dataset, size
+
+
+def _default_rows(engine: Engine, steps: int) -> int:
+    ensembles = engine.net.ensembles.values()
+    elements = sum(prod(e.shape) * (steps if e.sequence else 1) for e in ensembles)
+    rows = max(BATCH_BYTES // (elements * engine.dtype.itemsize), LEAST_ROWS)
+    return min(1 << (rows.bit_length() - 1), MOST_ROWS)

@@ -1,0 +1,65 @@
+"""What a model tells about itself: its ensembles, its kernels and its planned memory."""
+
+from __future__ import annotations
+
+from math import prod
+
+from neuropil.ir.request import Request
+from neuropil.model import graph
+from neuropil.model.checks import whole
+from neuropil.model.engine import Engine
+from neuropil.model.training_step import require_optimizer, step_request
+from neuropil.optim import SGD, Optimizer
+from neuropil.optim.rules import fields_in
+
+DEFAULT_STEPS = 100
+
+
+def summary(engine: Engine) -> str:
+    sizes = {name: prod(p.shape) for name, p in engine.net.parameters.items() if not p.statistic}
+    uncounted = dict(sizes)
+    rows = [("ensemble", "neuron", "shape", "parameters")]
+    for ensemble in engine.net.ensembles.values():
+        names = [name for name in graph.parameters_of([ensemble]) if name in sizes]
+        count = sum(uncounted.pop(name, 0) for name in names)
+        shape = str(ensemble.shape) + " at each step" * ensemble.sequence
+        kind = "input" if ensemble.function is None else ensemble.neuron
+        rows.append((ensemble.name, kind, shape, "shared" if names and not count else f"{count:,}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]
+    trainable = sum(sizes[name] for name in engine.trainable())
+    return "\n".join([*lines, f"{sum(sizes.values()):,} parameters, {trainable:,} trainable"])
+
+
+def explain(engine: Engine, batch_size: int, steps: int | None, optimizer: Optimizer | None) -> str:
+    with engine.lock:
+        kernels = engine.device.explain(*_step(engine, batch_size, steps, optimizer))
+    planned = memory(engine, batch_size, steps, optimizer)
+    sizes = ", ".join(f"{part} {count:,} bytes" for part, count in planned.items())
+    return f"{kernels.rstrip()}\nplanned memory: {sizes}"
+
+
+def memory(
+    engine: Engine, batch_size: int, steps: int | None, optimizer: Optimizer | None
+) -> dict[str, int]:
+    request, rows, steps = _step(engine, batch_size, steps, optimizer)
+    parameters = engine.net.parameters.items()
+    sizes = {name: prod(parameter.shape) * engine.dtype.itemsize for name, parameter in parameters}
+    with engine.lock:
+        arena = engine.device.arena_bytes(request, rows, steps)
+    history = sum(sizes[name] * len(fields_in(rule)) for name, rule in request.rules)
+    return {"parameters": sum(sizes.values()), "optimizer": history, "arena": arena}
+
+
+def _step(
+    engine: Engine, batch_size: int, steps: int | None, optimizer: Optimizer | None
+) -> tuple[Request, int, int]:
+    net, ensembles = engine.net, engine.net.ensembles.values()
+    if steps is None:
+        steps = next((e.steps for e in ensembles if e.steps), DEFAULT_STEPS)
+    steps = whole("steps", steps) if any(e.sequence for e in ensembles) else 1
+    if graph.losses_in(net, "train"):
+        request = step_request(engine, SGD() if optimizer is None else require_optimizer(optimizer))
+    else:
+        request = Request(values=(net.output,))  # without a loss, all that it can do is predict
+    return request, whole("batch_size", batch_size), steps

@@ -1,0 +1,83 @@
+"""Runs a model one time step at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neuropil.data.batch import LENGTHS
+from neuropil.data.dataset import Dataset
+from neuropil.data.forms import Data, Needs, name_arrays
+from neuropil.errors import DataError
+from neuropil.ir.request import Port, Request
+from neuropil.ir.tensor import Array
+from neuropil.model import graph
+from neuropil.model.engine import Engine
+from neuropil.model.evaluation import Names, as_asked, output_names, run_checked
+
+
+class Stream:
+    """Keeps the state of a batch of sequences between steps. It sees the model's latest weights."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        # One step of a sequence input looks like an input that is no sequence.
+        self._inputs = tuple(replace(ensemble, sequence=False) for ensemble in engine.inputs)
+        self._needs: dict[tuple[str, ...], Needs] = {}
+        self._remembering: dict[str, set[str]] = {}
+        """Each ensemble with a state or a delay that can be streamed, and the inputs it needs."""
+        for name, ensemble in engine.net.ensembles.items():
+            has_state = any(field.role == "state" for field in ensemble.fields)
+            if has_state or any(connection.delay for connection in ensemble.connections):
+                sources = graph.upstream(engine.net, [name])
+                if not any(c.all_steps for source in sources for c in source.connections):
+                    self._remembering[name] = {e.name for e in sources if e.function is None}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the state. The next step is the first of new sequences, of any count."""
+        self._carry: dict[Port, Array] = {}
+        self._steps = self._rows = 0
+
+    def step(self, data: Data, output: Names | None = None) -> Any:
+        """As `predict`, for one step: arrays are `(examples, ...)`, with no axis of steps."""
+        engine, names = self._engine, output_names(self._engine, output)
+        needs = self._needs_of(names)
+        named = name_arrays(data, needs)
+        used = tuple(ensemble for ensemble in self._inputs if ensemble.name in named)
+        batch = Dataset(named, replace(needs, used=used)).whole()
+        if self._steps and batch.rows != self._rows:
+            raise DataError(
+                f"the stream holds the state of {self._rows} examples, but the data has "
+                f"{batch.rows}: call reset() to begin new sequences"
+            )
+        # Every state moves on, asked for or not, so that a later step may ask for it.
+        others = [name for name, inputs in self._remembering.items() if inputs <= named.keys()]
+        values = tuple(dict.fromkeys([*names, *others]))
+        compiled = engine.program(Request(values=values, carried=True), batch.rows)
+        for ensemble in used:
+            if engine.net.ensembles[ensemble.name].sequence:
+                port = Port("data", ensemble.name)
+                batch.inputs[port] = batch.inputs[port][:, None]
+        batch.inputs[LENGTHS] = np.ones(batch.rows, np.int32)
+        with engine.lock:
+            batch.inputs |= compiled.carry_in(batch.rows, self._carry)
+            run_checked(engine, compiled, batch, self._steps)
+            results = {name: compiled.executable.read(Port("value", name)) for name in names}
+            self._carry |= compiled.carry_out()
+            self._steps, self._rows = self._steps + 1, batch.rows
+        for name in names:
+            if engine.readable[name].sequence:
+                results[name] = results[name][:, 0]
+        return as_asked(results, output)
+
+    def _needs_of(self, names: tuple[str, ...]) -> Needs:
+        if names not in self._needs:
+            net, readable = self._engine.net, self._engine.readable
+            sources = graph.upstream(net, [readable[name].name for name in names])
+            graph.refuse_all_steps(sources, "a stream")
+            used = tuple(e for e in self._inputs if net.ensembles[e.name] in sources)
+            self._needs[names] = Needs(self._inputs, used)
+        return self._needs[names]

@@ -1,0 +1,49 @@
+"""What a training step asks of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from neuropil.ir.request import Request
+from neuropil.ir.traced import TracedFunction
+from neuropil.model import graph
+from neuropil.model.engine import Engine
+from neuropil.optim import Optimizer
+from neuropil.optim.rules import join, trace_preparation, trace_update
+
+
+def step_request(engine: Engine, optimizer: Optimizer, carried: bool = False) -> Request:
+    """As in PyTorch, a parameter that the loss does not depend on is left alone, decay and all."""
+    parameters = engine.net.parameters
+    ensembles = graph.require_loss(engine.net, "train")
+    reached, trainable = set(graph.parameters_of(ensembles)), engine.trainable()
+    statistics: list[str] = []
+    for ensemble in ensembles:
+        names = graph.parameters_of([ensemble])
+        learned = [n for n in names if parameters[n].trainable and not parameters[n].statistic]
+        if not learned or not all(engine.tuning[name].frozen for name in learned):
+            statistics += [n for n in names if parameters[n].statistic]
+    return Request(
+        "train",
+        loss=True,
+        rules=rules_for(engine, optimizer, [name for name in trainable if name in reached]),
+        statistics=tuple(n for n in dict.fromkeys(statistics) if not engine.tuning[n].frozen),
+        carried=carried,
+    )
+
+
+def rules_for(
+    engine: Engine, optimizer: Optimizer, names: Sequence[str]
+) -> tuple[tuple[str, TracedFunction], ...]:
+    update = trace_update(optimizer)
+    clips = {name: engine.tuning[name].gradient_clip is not None for name in names}
+    preparations = {clip: trace_preparation(optimizer, clip) for clip in set(clips.values())}
+    return tuple((name, join(preparations[clips[name]], update, name)) for name in names)
+
+
+def require_optimizer(optimizer: object) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be one such as optim.Adam(1e-3), not {optimizer!r}")
+    if not optimizer._setting_names:
+        raise TypeError(f"{type(optimizer).__name__}.__init__ must call super().__init__(lr, ...)")
+    return optimizer

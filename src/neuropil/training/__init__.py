@@ -1,0 +1,1 @@
+"""Training: updates, the loop over epochs, callbacks and resumable snapshots."""

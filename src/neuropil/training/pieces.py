@@ -1,0 +1,40 @@
+"""Truncated backpropagation: an update for each piece of a batch's sequences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from neuropil.data.batch import Batch
+from neuropil.errors import DataError
+from neuropil.ir.request import Port
+from neuropil.ir.tensor import Array
+from neuropil.model.totals import Totals
+from neuropil.training.updater import Updater
+
+
+@dataclass
+class Pieces:
+    """How far a batch has got. It is at step 0 again once the batch is done."""
+
+    first_step: int = 0
+    carry: dict[Port, Array] = field(default_factory=dict)
+
+    def update(
+        self, updater: Updater, batch: Batch, length: int, metrics: bool, totals: Totals
+    ) -> float:
+        with updater.engine.lock:
+            compiled = updater.program(batch.rows, metrics)
+            if self.first_step:
+                held = {port: values.shape for port, values in self.carry.items()}
+                if self.first_step >= batch.steps or held != compiled.carry_shapes(batch.rows):
+                    self.first_step, self.carry = 0, {}
+                    raise DataError(
+                        "training stopped within a batch of sequences that this data does not "
+                        "have; another call of fit begins the batch anew"
+                    )
+            piece = batch.piece(self.first_step, length, compiled.carry_in(batch.rows, self.carry))
+            loss = updater.update(piece, metrics, totals, self.first_step)
+            self.first_step, self.carry = self.first_step + piece.steps, compiled.carry_out()
+        if self.first_step == batch.steps:
+            self.first_step, self.carry = 0, {}
+        return loss
