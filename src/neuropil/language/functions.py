@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from neuropil.errors import NetError
 from neuropil.ir.traced import Node, TracedFunction, WindowShape
+from neuropil.ir.verify_traced import verify_rule
 from neuropil.language import ops
 from neuropil.language.checks import fault
 from neuropil.language.definition import Definition
@@ -69,7 +70,7 @@ def _record_forward(
         else:
             positional.append(inputs.pop(name, argument.default))
     result = _result(neuron.forward(*positional, *inputs.values(), **keywords), neuron.forward)
-    if len(fields_of(neuron).keys() - before.keys()):
+    if fields_of(neuron).keys() - before.keys():
         raise fault("fields must be declared in the class or in __init__", _line_of(neuron.forward))
     return TracedFunction(tuple(recording.nodes), result, tuple(assigned.items()))
 
@@ -119,4 +120,6 @@ def trace_rule(
             for name in before
             if getattr(stand_in, name) is not before[name]
         )
-        return TracedFunction(tuple(recording.nodes), result, assignments)
+    function = TracedFunction(tuple(recording.nodes), result, assignments)
+    verify_rule(function)
+    return function

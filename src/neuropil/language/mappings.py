@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import random
-import zlib
 from collections.abc import Callable
 from enum import Enum
 from itertools import product
@@ -14,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from neuropil.ir import indexing
+from neuropil.ir.evaluate import evaluate
 from neuropil.ir.expression import ORIGIN, Expression, axes_of, constant, load
-from neuropil.ir.tensor import LARGEST_INDEX, Array, table
+from neuropil.ir.positions import mapping_table
+from neuropil.ir.tensor import LARGEST_INDEX, Array
 from neuropil.ir.traced import Span
 from neuropil.language.checks import fault
-from neuropil.language.symbols import NeedsNumbers, Symbol, evaluate
+from neuropil.language.symbols import NeedsNumbers, Symbol
 from neuropil.language.values import expand_ellipsis
 
 _Shape = tuple[int, ...]
@@ -79,7 +80,7 @@ def reach(span: Span, sink: _Shape) -> tuple[int, int]:
         low, high = int(span.start.low), int(span.start.high)
     else:  # the bounds of anything else may be loose
         grid = dict(zip(axes_of(sink), np.indices(sink, sparse=True), strict=True))
-        starts = evaluate(span.start, grid)
+        (starts,) = evaluate([span.start], grid)
         low, high = int(starts.min()), int(starts.max())
     across = span.step * ((span.length or 1) - 1)
     return low + min(across, 0), high + max(across, 0)
@@ -138,8 +139,8 @@ def _traced(mapping: _Function, source: _Shape, sink: _Shape) -> tuple[Span, ...
             return None
         # A symbol cannot notice a mapping that asks for its type or draws random numbers.
         for neuron in _probes(sink):
-            at = dict(zip(axes, neuron, strict=True))
-            expected = [(evaluate(span.start, at), span.length, span.step) for span in spans]
+            at = dict(zip(axes, map(np.asarray, neuron), strict=True))
+            expected = [(int(evaluate([s.start], at)[0]), s.length, s.step) for s in spans]
             if _parts(mapping(*neuron), source) != expected:
                 return None
     except Exception:  # a real fault comes up again with real numbers, and is reported then
@@ -197,6 +198,4 @@ def _recovered(starts: Array) -> Expression:
             starts = np.asarray(starts.take(0, axis=len(uneven)))
     if not uneven:
         return indexing.affine(terms, int(starts))
-    # Expressions are ordered by the names of their tables, so different tables get different names.
-    name = f"mapping{zlib.crc32(starts.tobytes()):08x}"
-    return indexing.affine([*terms, (load(table(name, starts), uneven), 1)])
+    return indexing.affine([*terms, (load(mapping_table(starts), uneven), 1)])

@@ -19,7 +19,6 @@ from neuropil.language.checks import (
     user_line,
     whole_number,
 )
-from neuropil.language.cycles import path_between
 from neuropil.language.definition import Definition, Share, define
 from neuropil.language.edges import Edges, checked_edges
 from neuropil.language.ensemble import AnyMapping, Connection, Ensemble
@@ -124,7 +123,7 @@ class Net:
         delay = whole_number(delay, f"delay of {what}", least=0)
         if delay and all_steps:
             raise fault(f"{what} reads all steps, so it can have no delay")
-        if not delay and (cycle := path_between(sink, source, _undelayed_readers)):
+        if not delay and (cycle := _undelayed_path(sink, source)):
             names = " -> ".join(repr(ensemble.name) for ensemble in (*cycle, sink))
             raise fault(f"{what} closes the cycle {names}, and every cycle needs a delay")
 
@@ -230,8 +229,19 @@ class Net:
                 pending += [link.sink for link in current._outgoing if not link._all_steps]
 
 
-def _undelayed_readers(ensemble: Ensemble) -> list[Ensemble]:
-    return [connection.sink for connection in ensemble._outgoing if not connection.recurrent]
+def _undelayed_path(start: Ensemble, goal: Ensemble) -> list[Ensemble]:
+    """A path with both of its ends, or an empty list if there is none."""
+    previous, pending = {start: start}, [start]
+    while pending and goal not in previous:
+        current = pending.pop()
+        for connection in current._outgoing:
+            if not connection.recurrent and connection.sink not in previous:
+                previous[connection.sink] = current
+                pending.append(connection.sink)
+    path = [goal] if goal in previous else []
+    while path and path[-1] is not start:
+        path.append(previous[path[-1]])
+    return path[::-1]
 
 
 def _padding(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from neuropil.ir import indexing
@@ -76,21 +75,3 @@ class Symbol:
     __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __pow__ = __rpow__ = _refuse
     __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _refuse
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __round__ = __array__ = _refuse
-
-
-def evaluate(index: Expression, positions: Mapping[Expression, Any]) -> Any:
-    """The value of an index, given a number or an array for each of its axes."""
-    parts = [evaluate(argument, positions) for argument in index.arguments]
-    match index.op:
-        case "axis":
-            return positions[index]
-        case "affine":
-            return sum(map(operator.mul, parts, index.value[0]), index.value[1])
-        case "floor_divide":
-            return parts[0] // index.value
-        case "modulo":
-            return parts[0] % index.value
-        case "load":
-            return index.value.data[tuple(parts)]
-    assert index.op == "constant"
-    return index.value

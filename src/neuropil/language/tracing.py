@@ -15,8 +15,8 @@ from neuropil.ir.traced import (
     TracedParameter,
     WindowShape,
 )
+from neuropil.ir.verify_traced import verify_net
 from neuropil.language.checks import fault
-from neuropil.language.cycles import check_cycles
 from neuropil.language.definition import Definition
 from neuropil.language.ensemble import Connection, Ensemble
 from neuropil.language.functions import states_of, trace_forward, trace_rule
@@ -37,9 +37,9 @@ def trace_net(net: Net) -> TracedNet:
         ensembles[name] = _trace_ensemble(ensemble, fields)
         for field in fields:
             _register(field, ensemble, parameters)
-    _check_length(ensembles)
-    check_cycles(ensembles)
-    return TracedNet(ensembles, parameters, output, tuple(net._losses), dict(net._metrics))
+    traced = TracedNet(ensembles, parameters, output, tuple(net._losses), dict(net._metrics))
+    verify_net(traced)
+    return traced
 
 
 def _trace_ensemble(ensemble: Ensemble, fields: list[BoundField]) -> TracedEnsemble:
@@ -51,11 +51,6 @@ def _trace_ensemble(ensemble: Ensemble, fields: list[BoundField]) -> TracedEnsem
         )  # fmt: skip
     connections = tuple(map(_trace_connection, ensemble._incoming))
     function = trace_forward(ensemble, definition, {c.argument: c.window for c in connections})
-    if not ensemble.sequence and any(node.op == "step" for node in function.nodes):
-        raise fault(
-            f"ensemble {name!r} uses ops.step() but is not a sequence; connect a sequence to it",
-            origin,
-        )
     batch_axes, batch_labels = _batch_span(ensemble, definition, fields, function)
     return TracedEnsemble(
         name,
@@ -132,13 +127,8 @@ def _batch_span(
 def _register(
     field: BoundField, ensemble: Ensemble, parameters: dict[str, TracedParameter]
 ) -> None:
-    name = field.traced.parameter or f"{ensemble.name}.{field.traced.name}"
-    if name in ensemble.net.ensembles:
-        raise fault(
-            f"{name!r} names both an ensemble and a {field.traced.role} of {ensemble.name!r}",
-            ensemble.net.ensembles[name]._origin,
-        )
-    if field.traced.parameter is None:
+    name = field.traced.parameter
+    if name is None:
         return
     earlier = parameters.setdefault(name, field.parameter)
     for aspect, own in vars(field.parameter).items():
@@ -148,22 +138,3 @@ def _register(
                 f"but an earlier ensemble has it with {aspect}={getattr(earlier, aspect)}",
                 ensemble._origin,
             )
-
-
-def _check_length(ensembles: dict[str, TracedEnsemble]) -> None:
-    """Something must give the net's sequences their one length."""
-    sequences = [ensemble for ensemble in ensembles.values() if ensemble.sequence]
-    fixed = [ensemble for ensemble in sequences if ensemble.steps is not None]
-    for other in fixed[1:]:
-        if other.steps != fixed[0].steps:
-            raise fault(
-                f"all sequences of a net have one length, but {fixed[0].name!r} has "
-                f"{fixed[0].steps} steps and {other.name!r} has {other.steps}",
-                other.origin,
-            )
-    if sequences and not fixed and all(ensemble.function for ensemble in sequences):
-        raise fault(
-            f"ensemble {sequences[0].name!r} is a sequence, but nothing gives it a length; "
-            "add an input with sequence=True, or use layers.repeat",
-            sequences[0].origin,
-        )

@@ -1,0 +1,70 @@
+"""What all layers need: a name, checked arguments, and the plainest neuron and wirings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from itertools import count
+
+from neuropil.language import Ensemble, Neuron, Value, one_to_one
+from neuropil.language.checks import checked_name, fault
+
+Mapping = Callable[..., object]
+
+
+class Function(Neuron):
+    """A neuron with no fields."""
+
+    def __init__(self, function: Callable[..., Value | float]) -> None:
+        self.function = function
+
+    def forward(self, *xs: Value) -> Value | float:
+        return self.function(*xs)
+
+
+def layer_name(kind: str, name: str | None, *xs: Ensemble) -> str:
+    """Checks a layer's inputs. The default is the first free name of `dense1`, `dense2`, ..."""
+    if not xs:
+        raise fault(f"{kind} needs at least one ensemble")
+    for x in xs:
+        if not isinstance(x, Ensemble):
+            raise fault(f"{kind} takes an ensemble, not {type(x).__name__}")
+        if x.net is not xs[0].net:
+            raise fault(f"{kind} cannot join {xs[0].name!r} and {x.name!r}, of different nets")
+    taken = xs[0].net.ensembles
+    if name is None:
+        return next(f"{kind}{n}" for n in count(1) if f"{kind}{n}" not in taken)
+    if checked_name(name, f"the name of {kind}") in taken:
+        raise fault(f"the net already has an ensemble named {name!r}")
+    return name
+
+
+def check_axes(layer: str, x: Ensemble, *axes: str) -> None:
+    if len(x.shape) != len(axes):
+        raise fault(
+            f"{layer!r} needs an input of shape ({', '.join(axes)}), but {x.name!r} has {x.shape}"
+        )
+
+
+def check_has_axes(layer: str, x: Ensemble) -> None:
+    if not x.shape:
+        raise fault(f"{layer!r} needs an input with at least one axis, but {x.name!r} has none")
+
+
+def each(name: str, neuron: Neuron, *xs: Ensemble) -> Ensemble:
+    """An ensemble in the shape of its inputs, connected one to one."""
+    result = xs[0].net.add_ensemble(name, neuron, xs[0].shape)
+    for x in xs:
+        x.net.add_connections(x, result, one_to_one)
+    return result
+
+
+def across(axes: Collection[int]) -> Mapping:
+    """Reads all of these axes, and the neuron's own position on the others."""
+    return lambda *at: tuple(slice(None) if axis in axes else i for axis, i in enumerate(at))
+
+
+def broadcast(source: tuple[int, ...]) -> Mapping:
+    """Reads a source that broadcasts to the sink by NumPy's rules."""
+    return lambda *at: tuple(
+        0 if extent == 1 else at[axis] for axis, extent in enumerate(source, -len(source))
+    )

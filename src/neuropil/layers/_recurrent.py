@@ -1,0 +1,83 @@
+"""Recurrent layers: two ensembles of gate sums, and one of cells that reads them."""
+
+from __future__ import annotations
+
+from neuropil.language import Ensemble, Neuron, Value, all_to_all, init, ops, param, state
+from neuropil.language.checks import whole_number
+from neuropil.layers._building import check_axes, layer_name
+
+
+class InputGate(Neuron):
+    def __init__(self, bound: float) -> None:
+        self.weight_ih = param(init.uniform(-bound, bound), per="x")
+        self.bias_ih = param(init.uniform(-bound, bound))
+
+    def forward(self, x: Value) -> Value:
+        return ops.sum(self.weight_ih * x) + self.bias_ih
+
+
+class HiddenGate(Neuron):
+    def __init__(self, bound: float) -> None:
+        self.weight_hh = param(init.uniform(-bound, bound), per="h")
+        self.bias_hh = param(init.uniform(-bound, bound))
+
+    def forward(self, h: Value) -> Value:
+        return ops.sum(self.weight_hh * h) + self.bias_hh
+
+
+class RnnCell(Neuron):
+    def forward(self, from_input: Value, from_hidden: Value) -> Value:
+        return ops.tanh(from_input[0] + from_hidden[0])
+
+
+class LstmCell(Neuron):
+    c = state(0.0)
+
+    def forward(self, from_input: Value, from_hidden: Value) -> Value:
+        write, keep, candidate, show = from_input + from_hidden
+        self.c = ops.sigmoid(keep) * self.c + ops.sigmoid(write) * ops.tanh(candidate)
+        return ops.sigmoid(show) * ops.tanh(self.c)
+
+
+class GruCell(Neuron):
+    h = state(0.0)
+
+    def forward(self, from_input: Value, from_hidden: Value) -> Value:
+        reset = ops.sigmoid(from_input[0] + from_hidden[0])
+        keep = ops.sigmoid(from_input[1] + from_hidden[1])
+        candidate = ops.tanh(from_input[2] + reset * from_hidden[2])
+        self.h = candidate + keep * (self.h - candidate)
+        return self.h
+
+
+def rnn(x: Ensemble, units: int, *, name: str | None = None, params: str | None = None) -> Ensemble:
+    """A plain recurrent layer with tanh, giving its hidden values at every step."""
+    return _recurrent(layer_name("rnn", name, x), x, RnnCell(), 1, units, params)
+
+
+def lstm(
+    x: Ensemble, units: int, *, name: str | None = None, params: str | None = None
+) -> Ensemble:
+    """Long short-term memory, giving its hidden values at every step. Its state is `c`."""
+    return _recurrent(layer_name("lstm", name, x), x, LstmCell(), 4, units, params)
+
+
+def gru(x: Ensemble, units: int, *, name: str | None = None, params: str | None = None) -> Ensemble:
+    """Gated recurrent units, giving their hidden values at every step."""
+    return _recurrent(layer_name("gru", name, x), x, GruCell(), 3, units, params)
+
+
+def _recurrent(
+    name: str, x: Ensemble, cell: Neuron, gates: int, units: int, params: str | None
+) -> Ensemble:
+    check_axes(name, x, "features")
+    units = whole_number(units, f"units of {name!r}")
+    net, params, bound = x.net, name if params is None else params, units**-0.5
+    from_input = net.add_ensemble(f"{name}.ih", InputGate(bound), gates * units, params=params)
+    from_hidden = net.add_ensemble(f"{name}.hh", HiddenGate(bound), gates * units, params=params)
+    cells = net.add_ensemble(name, cell, units)
+    net.add_connections(x, from_input, all_to_all)
+    net.add_connections(cells, from_hidden, all_to_all, delay=1)
+    for sums in (from_input, from_hidden):
+        net.add_connections(sums, cells, lambda i: slice(i, i + gates * units, units))
+    return cells

@@ -1,0 +1,279 @@
+"""Losses. Each adds its mean, as PyTorch takes it, to the net's loss.
+
+`target` is an ensemble or the name of an input. An input that the net lacks is added, as a sequence
+if the prediction is one. `weight` scales the loss. `sample_weight` is likewise an ensemble or a
+name, by default of one number for each example or step, and makes the mean a weighted one. Each
+function returns the ensemble that holds the loss of every element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from neuropil.language import Ensemble, Value, all_to_all, ops
+from neuropil.language.checks import checked_axis, fault, finite_number
+from neuropil.language.ensemble import AnyMapping
+from neuropil.layers._building import Function, broadcast, layer_name
+
+__all__ = ["binary_cross_entropy", "cross_entropy", "huber", "mae", "mse"]
+
+_Formula = Callable[..., Value]
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """The windows that a loss reads, for each of its elements."""
+
+    name: str
+    shape: tuple[int, ...]
+    inputs: list[tuple[Ensemble, AnyMapping]]
+    """The prediction, the target, and any more."""
+    sample_weight: Ensemble | None
+
+    def add_loss(self, formula: _Formula, share: _Formula | None, weight: float) -> Ensemble:
+        total, divisor = self._mean(self.name, formula, share)
+        total.net.add_loss(total, weight=weight, divide_by=divisor, prediction=self.inputs[0][0])
+        return total
+
+    def add_accuracy(self, formula: _Formula, share: _Formula | None) -> None:
+        total, divisor = self._mean(f"{self.name}.correct", formula, share)
+        names = ("accuracy", f"{self.inputs[1][0].name}_accuracy", f"{self.name}_accuracy")
+        free = next((name for name in names if name not in total.net.metrics), names[-1])
+        total.net.add_metric(free, total, divide_by=divisor)
+
+    def _mean(
+        self, name: str, formula: _Formula, share: _Formula | None
+    ) -> tuple[Ensemble, Ensemble | None]:
+        """Ensembles whose totals have the mean as their ratio.
+
+        `share` is what an element counts for, and `formula` is already weighted by it.
+        """
+        if share is None and self.sample_weight is None:
+            return self._ensemble(name, lambda *xs: formula(*xs) * (1 / prod(self.shape))), None
+        divisor = self._ensemble(f"{name}.count", share or (lambda *_: 1.0))
+        return self._ensemble(name, formula), divisor
+
+    def _ensemble(self, name: str, formula: Callable[..., Value | float]) -> Ensemble:
+        inputs, neuron = self.inputs, Function(formula)
+        if self.sample_weight is not None:
+            inputs = [(self.sample_weight, broadcast(self.sample_weight.shape)), *inputs]
+            neuron = Function(lambda sample_weight, *xs: sample_weight * formula(*xs))
+        net = inputs[0][0].net
+        result = net.add_ensemble(name, neuron, self.shape)
+        for source, mapping in inputs:
+            net.add_connections(source, result, mapping)
+        return result
+
+
+def _given_or_added(
+    name: str,
+    given: Ensemble | str,
+    prediction: Ensemble,
+    shape: tuple[int, ...],
+    classes: int | None = None,
+) -> Ensemble:
+    net = prediction.net
+    if isinstance(given, str):
+        if given in net.ensembles:
+            return net.ensembles[given]
+        return net.add_input(given, shape, sequence=prediction.sequence, classes=classes)
+    if not isinstance(given, Ensemble) or given.net is not net:
+        raise fault(f"{name!r} needs an ensemble of the same net or an input's name, not {given!r}")
+    return given
+
+
+def _aligned(name: str, target: Ensemble, shape: tuple[int, ...]) -> AnyMapping:
+    """Reads the target at the same position. Only axes of one element may differ."""
+    if [n for n in target.shape if n > 1] != [n for n in shape if n > 1]:
+        raise fault(
+            f"{name!r} needs a target of shape {shape}, but {target.name!r} has {target.shape}"
+        )
+
+    def same_position(*at: int) -> object:
+        moving = iter([i for i, n in zip(at, shape, strict=True) if n > 1])
+        return tuple(next(moving) if n > 1 else 0 for n in target.shape)
+
+    return same_position
+
+
+def _sample_weight(
+    name: str, given: Ensemble | str | None, prediction: Ensemble, shape: tuple[int, ...]
+) -> Ensemble | None:
+    if given is None:
+        return None
+    found = _given_or_added(name, given, prediction, ())
+    padded = (1,) * len(found.shape) + shape
+    if any(n not in (1, m) for n, m in zip(found.shape[::-1], padded[::-1], strict=False)):
+        raise fault(
+            f"sample_weight of {name!r} has shape {found.shape}, "
+            f"which does not broadcast to {shape}"
+        )
+    return found
+
+
+def _constant_at(position: Value, values: list[float], first: int = 0) -> Value | float:
+    """`values[position]` by bisection. A parameter would do, but would be in every state dict."""
+    if len(set(values)) == 1:
+        return values[0]
+    half = len(values) // 2
+    return ops.where(
+        position < first + half,
+        _constant_at(position, values[:half], first),
+        _constant_at(position, values[half:], first + half),
+    )
+
+
+def _checked_class_weights(name: str, given: ArrayLike, classes: int) -> list[float]:
+    if np.shape(given) != (classes,):
+        raise fault(f"{name!r} needs {classes} class_weights, not shape {np.shape(given)}")
+    return [finite_number(w, f"class_weights of {name!r}", low=0) for w in np.asarray(given)]
+
+
+def _surprise(logits: Value) -> Value:
+    """`-log(softmax(logits))`. Shifting first keeps small differences between large logits."""
+    shifted = logits - ops.stop_gradient(ops.max(logits))
+    return ops.log(ops.sum(ops.exp(shifted))) - shifted
+
+
+def cross_entropy(
+    logits: Ensemble,
+    target: Ensemble | str,
+    *,
+    axis: int = -1,
+    class_weights: ArrayLike | None = None,
+    weight: float = 1.0,
+    sample_weight: Ensemble | str | None = None,
+    name: str | None = None,
+) -> Ensemble:
+    """Softmax cross-entropy over the classes along `axis`. Adds the metric `"accuracy"`.
+
+    The target holds class numbers, in the shape of `logits` without that axis. An ensemble in the
+    whole shape of `logits` holds probabilities instead.
+    """
+    name = layer_name("cross_entropy", name, logits)
+    axis = checked_axis(axis, len(logits.shape), f"axis of {name!r}")
+    classes, shape = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
+    if classes < 2:
+        raise fault(f"{name!r} needs two classes or more; for one logit use binary_cross_entropy")
+    table = None if class_weights is None else _checked_class_weights(name, class_weights, classes)
+    target = _given_or_added(name, target, logits, shape, classes)
+    if (target.classes or 0) > classes:
+        raise fault(f"{target.name!r} has {target.classes} classes, but {name!r} only {classes}")
+
+    def all_classes(*at: int) -> object:
+        return *at[:axis], slice(None), *at[axis:]
+
+    is_soft = target.shape == logits.shape
+    inputs: list[tuple[Ensemble, AnyMapping]] = [(logits, all_classes)]
+    inputs.append((target, all_classes if is_soft else _aligned(name, target, shape)))
+    samples = _sample_weight(name, sample_weight, logits, shape)
+    if table is not None:
+        neuron = Function(lambda: _constant_at(ops.index(0), table))
+        inputs.append((logits.net.add_ensemble(f"{name}.classes", neuron, classes), all_to_all))
+
+    def loss(logits: Value, target: Value, weights: Value | None = None) -> Value:
+        each = _surprise(logits) if weights is None else weights * _surprise(logits)
+        return ops.sum(target * each) if is_soft else each[target]
+
+    def correct(logits: Value, target: Value, *_: Value) -> Value:
+        return ops.argmax(logits) == (ops.argmax(target) if is_soft else target)
+
+    comparison = _Comparison(name, shape, inputs, samples)
+    comparison.add_accuracy(correct, None)
+    share = None if table is None or is_soft else lambda _, label, weights: weights[label]
+    return comparison.add_loss(loss, share, weight)
+
+
+def _compare(
+    name: str, prediction: Ensemble, target: Ensemble | str, sample_weight: Ensemble | str | None
+) -> _Comparison:
+    shape = prediction.shape
+    target = _given_or_added(name, target, prediction, shape)
+    inputs = [(x, _aligned(name, x, shape)) for x in (prediction, target)]
+    return _Comparison(name, shape, inputs, _sample_weight(name, sample_weight, prediction, shape))
+
+
+def _skipping(formula: _Formula, skip_nan: bool) -> tuple[_Formula, _Formula | None]:
+    """The formula, and what each element counts for."""
+    if not skip_nan:
+        return formula, None
+    return (
+        lambda prediction, target: ops.where(ops.isnan(target), 0.0, formula(prediction, target)),
+        lambda _, target: ops.where(ops.isnan(target), 0.0, 1.0),
+    )
+
+
+def binary_cross_entropy(
+    prediction: Ensemble,
+    target: Ensemble | str,
+    *,
+    skip_nan: bool = False,
+    weight: float = 1.0,
+    sample_weight: Ensemble | str | None = None,
+    name: str | None = None,
+) -> Ensemble:
+    """Cross-entropy of logits against targets from 0 to 1. Adds the metric `"accuracy"`."""
+    name = layer_name("binary_cross_entropy", name, prediction)
+
+    def loss(logit: Value, target: Value) -> Value:
+        return target * ops.softplus(-logit) + (1 - target) * ops.softplus(logit)
+
+    comparison = _compare(name, prediction, target, sample_weight)
+    comparison.add_accuracy(*_skipping(lambda x, target: (x > 0) == (target > 0.5), skip_nan))
+    return comparison.add_loss(*_skipping(loss, skip_nan), weight)
+
+
+def mse(
+    prediction: Ensemble,
+    target: Ensemble | str,
+    *,
+    skip_nan: bool = False,
+    weight: float = 1.0,
+    sample_weight: Ensemble | str | None = None,
+    name: str | None = None,
+) -> Ensemble:
+    """The mean squared error. `skip_nan` leaves out the elements whose target is NaN."""
+    comparison = _compare(layer_name("mse", name, prediction), prediction, target, sample_weight)
+    return comparison.add_loss(*_skipping(lambda x, y: (x - y) * (x - y), skip_nan), weight)
+
+
+def mae(
+    prediction: Ensemble,
+    target: Ensemble | str,
+    *,
+    skip_nan: bool = False,
+    weight: float = 1.0,
+    sample_weight: Ensemble | str | None = None,
+    name: str | None = None,
+) -> Ensemble:
+    """The mean absolute error. `skip_nan` leaves out the elements whose target is NaN."""
+    comparison = _compare(layer_name("mae", name, prediction), prediction, target, sample_weight)
+    return comparison.add_loss(*_skipping(lambda x, y: abs(x - y), skip_nan), weight)
+
+
+def huber(
+    prediction: Ensemble,
+    target: Ensemble | str,
+    *,
+    delta: float = 1.0,
+    skip_nan: bool = False,
+    weight: float = 1.0,
+    sample_weight: Ensemble | str | None = None,
+    name: str | None = None,
+) -> Ensemble:
+    """Half the squared error up to `delta`, and linear beyond it."""
+    name = layer_name("huber", name, prediction)
+    if finite_number(delta, f"delta of {name!r}") <= 0:
+        raise fault(f"delta of {name!r} must be positive, not {delta}")
+
+    def loss(prediction: Value, target: Value) -> Value:
+        error = abs(prediction - target)
+        return ops.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta))
+
+    comparison = _compare(name, prediction, target, sample_weight)
+    return comparison.add_loss(*_skipping(loss, skip_nan), weight)
