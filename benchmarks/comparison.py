@@ -1,0 +1,34 @@
+"""One workload in Neuropil and in its peers."""
+
+from statistics import median
+
+from benchmarks import measure
+
+
+def compare(workload, options):
+    """`ratio` is the fastest peer's time over ours. Taking turns evens out a busy machine."""
+    peers = [*options.peers, "sklearn"] if workload.task == "fit" else options.peers
+    with measure.empty_cache():
+        cold = measure.run("neuropil", workload, 0)
+        measure.apart("agreement.check", workload)
+        rounds = []
+        for _ in range(options.rounds):
+            turns = {
+                name: measure.run(name, workload, options.seconds) for name in ["neuropil", *peers]
+            }
+            rounds.append(turns)
+        single = measure.run("neuropil", workload, options.seconds, threads=1)
+    typical = {
+        name: {figure: median(turns[name][figure] for turns in rounds) for figure in figures}
+        for name, figures in rounds[0].items()
+    }
+    ratios = [
+        min(turns[peer]["ms"] for peer in peers) / turns["neuropil"]["ms"] for turns in rounds
+    ]
+    return {
+        "ratio": median(ratios),
+        "frameworks": typical,
+        "gflops": workload.operations() / typical["neuropil"]["ms"] / 1e6,
+        "cold_first_s": cold["first_s"],
+        "one_thread_ms": single["ms"],
+    }

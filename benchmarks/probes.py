@@ -1,0 +1,106 @@
+"""The parts of `studies` that run in a process of their own."""
+
+import time
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import psutil
+
+import neuropil as nl
+from benchmarks import with_neuropil
+from benchmarks.measure import peak_megabytes, seconds_for, typical_seconds
+from benchmarks.workloads import MAIN
+from neuropil import layers, losses, ops, optim
+
+
+def new_trainer(workload):
+    return with_neuropil.trainer_for(with_neuropil.build(workload), workload)
+
+
+def compile_seconds(workload):
+    trainer = new_trainer(workload)
+
+    def excess(steps):
+        batch = replace(workload, steps=steps).examples(workload.batch)
+        return seconds_for(lambda: trainer.step(batch)) - seconds_for(lambda: trainer.step(batch))
+
+    return excess(workload.steps), excess(workload.steps - 1)
+
+
+class Rate(nl.Neuron):
+    feed = nl.param(1.0, per="x")
+    weight = nl.param(nl.init.normal(0.0, 0.05), per="others")
+    voltage = nl.state()
+
+    def forward(self, x, others):
+        self.voltage = 0.8 * self.voltage + self.feed * x + ops.sum(self.weight * others)
+        return ops.tanh(self.voltage)
+
+
+def connectome(neurons, synapses, senses=1000):
+    generator = np.random.default_rng(0)
+    sources, sinks = generator.integers(neurons, size=(2, synapses), dtype=np.int32)
+    batch = generator.random((8, 10, senses), np.float32), generator.integers(10, size=8)
+    start = time.perf_counter()
+    net = nl.Net()
+    stimulus = net.add_input("stimulus", senses, sequence=True)
+    brain = net.add_ensemble("brain", Rate(), neurons)
+    net.add_connections(stimulus, brain, lambda neuron: neuron % senses)
+    net.add_connections(brain, brain, nl.Edges(sources, sinks), delay=1)
+    losses.cross_entropy(layers.dense(layers.mean_over_time(brain), 10), "label")
+    trainer = nl.Trainer(nl.Model(net), optim.Adam(1e-4), batch_size=8)
+    trainer.step(batch)
+    first = time.perf_counter() - start
+    step = seconds_for(lambda: trainer.step(batch))
+    return {
+        "seconds to build and compile": first - step,
+        "seconds a step": step,
+        "peak MB, the user's own edge list included": peak_megabytes(),
+    }
+
+
+def embedding_seconds(words, duration):
+    net = nl.Net()
+    layers.embedding(net.add_input("ids", 32, classes=words), 64)
+    model, ids = nl.Model(net), np.random.default_rng(0).integers(words, size=(64, 32))
+    return typical_seconds(lambda: model.predict(ids), duration)
+
+
+def write_images(path, gigabytes, block=4096):
+    import h5py
+
+    lenet = MAIN["lenet"]
+    blocks = max(1, round(gigabytes * 1e9 / (4 * prod(lenet.shape) * block)))
+    with h5py.File(path, "w") as file:
+        features = file.create_dataset("features", (blocks * block, *lenet.shape), np.float32)
+        labels = file.create_dataset("label", (blocks * block,), np.int64)
+        for seed in range(blocks):
+            rows = slice(seed * block, (seed + 1) * block)
+            features[rows], labels[rows] = lenet.examples(block, seed)
+
+
+def epoch(path, from_memory):
+    """Examples a second, and peak megabytes. From memory, the first 100,000 stand for all."""
+    import h5py
+
+    trainer = new_trainer(MAIN["lenet"])
+    trainer.step(MAIN["lenet"].examples(64))
+    with h5py.File(path) as file:
+        data = {name: array[:100_000] if from_memory else array for name, array in file.items()}
+        seconds = seconds_for(lambda: trainer.fit(data, progress=False))
+        return len(data["label"]) / seconds, peak_megabytes()
+
+
+def resident_megabytes(marks):
+    trainer, batches, found = new_trainer(MAIN["tabular"]), MAIN["tabular"].batches(), {}
+    for mark in marks:
+        while trainer.iteration < mark:
+            trainer.step(batches[trainer.iteration % len(batches)])
+        found[mark] = psutil.Process().memory_info().rss / 1e6
+    return found
+
+
+def planned_bytes(workload):
+    trainer = new_trainer(workload)
+    return trainer.model.memory(workload.batch, optimizer=trainer.optimizer)

@@ -1,0 +1,96 @@
+"""Measurements of Neuropil against itself. Each yields `(what, figure)` pairs."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks import workloads as w
+from benchmarks.measure import apart, empty_cache, run
+
+
+def users_conv(options):
+    """A convolution written with a neuron and a mapping, against `layers.conv2d`."""
+    for name in "lenet", "cifar":
+        library = w.MAIN[name]
+        stack = [w.UsersConv(**vars(one)) if type(one) is w.Conv else one for one in library.layers]
+        pair = replace(library, layers=tuple(stack)), library
+        apart("agreement.check", pair[0])
+        rounds = [
+            [run("neuropil", one, options.seconds)["ms"] for one in pair]
+            for _ in range(options.rounds)
+        ]
+        yield f"{name}: user's time over the library's", median(a / b for a, b in rounds)
+
+
+def scaling(options):
+    """The cost of ten times the batch, the steps or the edges, from sizes beyond the caches."""
+    sized = {
+        "batch (lenet, from 512)": lambda n: replace(w.MAIN["lenet"], batch=512 * n),
+        "steps (lstm, from 500)": lambda n: replace(w.MAIN["lstm"], steps=500 * n),
+        "edges (from 2.1 million)": lambda n: w.Workload(
+            64, (65536,), (w.Sparse(65536, 32 * n), w.Relu(), w.Dense(10)), "adam"
+        ),
+    }
+    for what, workload in sized.items():
+        small, large = (run("neuropil", workload(n), options.seconds) for n in (1, 10))
+        yield f"ten times the {what}: time", large["ms"] / small["ms"]
+        yield f"ten times the {what}: peak memory", large["peak_mb"] / small["peak_mb"]
+
+
+def sequence_length(options):
+    """Compile time against the count of steps."""
+    for steps in 10, 10_000:
+        with empty_cache():
+            workload = replace(w.MAIN["spiking"], batch=8, steps=steps)
+            first, other = apart("probes.compile_seconds", workload)
+        yield f"{steps:,} steps: seconds that the first step takes over a later one", first
+        yield f"{steps:,} steps: the same for one step fewer, afterwards", other
+
+
+def connectome(options):
+    """A recurrent net of 165,000 neurons and 25 million edges, at batch 8 for 10 steps."""
+    with empty_cache():
+        yield from apart("probes.connectome", 165_000, 25_000_000).items()
+
+
+def embedding(options):
+    """An embedding's forward pass against the size of its vocabulary."""
+    for words in 1_000, 1_000_000:
+        yield (
+            f"{words:,} words: ms",
+            1e3 * apart("probes.embedding_seconds", words, options.seconds),
+        )
+
+
+def hdf5(options):
+    """An epoch of lenet over a large HDF5 file, against one from memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "images.h5"
+        apart("probes.write_images", path, options.gigabytes)
+        yield "the file's GB", path.stat().st_size / 1e9
+        streamed, peak = apart("probes.epoch", path, False)
+        loaded, _ = apart("probes.epoch", path, True)
+    yield "examples a second", streamed
+    yield "speed over that from memory", streamed / loaded
+    yield "peak MB", peak
+
+
+def long_run(options):
+    """Resident memory over 100,000 steps of tabular."""
+    for steps, megabytes in apart("probes.resident_megabytes", (1_000, 10_000, 100_000)).items():
+        yield f"MB after {steps:,} steps", megabytes
+
+
+def planned_memory(options):
+    """What `model.memory` plans for a step of vgg."""
+    for part, size in apart("probes.planned_bytes", w.MAIN["vgg"]).items():
+        yield f"{part}: MB", size / 1e6
+
+
+STUDIES = {
+    study.__name__: study
+    for study in (
+        users_conv, scaling, sequence_length, connectome, embedding, hdf5, long_run, planned_memory
+    )
+}  # fmt: skip
