@@ -6,9 +6,10 @@ from math import prod
 
 import numpy as np
 
+from neuropil.ir.evaluate import evaluate
 from neuropil.ir.expression import Expression, axes_of, walk
 from neuropil.ir.indexing import is_bounded
-from neuropil.ir.positions import START_OPS, evaluate
+from neuropil.ir.positions import START_OPS
 from neuropil.ir.tensor import LARGEST_INDEX, Kind, Role
 from neuropil.ir.traced import STEPS, EdgeList, Span, TracedConnection, TracedEnsemble, WindowShape
 from neuropil.ir.verify_limits import (
@@ -82,7 +83,7 @@ class WiringVerifier:
         self._work_left -= sum(prod(int(axis.high) + 1 for axis in part.axes) for part in parts)
         require(self._work_left >= 0, "its positions are too many to check, and it has no fill")
         grids = np.ix_(*[np.arange(int(axis.high) + 1) for axis in axes])
-        values = np.asarray(evaluate(index, dict(zip(axes, grids, strict=True))))
+        (values,) = evaluate([index], dict(zip(axes, grids, strict=True)))
         return bool(low <= values.min() and values.max() <= high)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from neuropil.ir.expression import Expression, axes_of, walk
@@ -96,7 +97,7 @@ class NetWriter:
             steps=(ensemble.steps, None),
             subgroup=(ensemble.subgroup, 0),
             neuron=(ensemble.neuron, ""),
-            origin=(ensemble.origin, ""),
+            origin=(os.path.basename(ensemble.origin), ""),  # folders are the user's own affair
         )
 
     def _field(self, field: TracedField) -> Json:

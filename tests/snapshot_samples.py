@@ -1,0 +1,92 @@
+"""A small net that uses every part of the snapshot format, and ways to edit a saved file.
+
+The checksum here follows docs/snapshots.md, and shares no code with the product.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+import neuropil as nl
+from neuropil import layers, losses, ops, optim
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.safetensors"
+
+
+class Gated(nl.Neuron):
+    weight = nl.param(nl.init.normal(0.0, 0.5), per="x")
+    gain = nl.param(nl.init.uniform(0.5, 1.5), shape=3)
+
+    def forward(self, x, picked, folded, kind):
+        mixed = ops.sum(self.weight * x) + ops.max(x[::2]) * picked[0] - ops.mean(picked)
+        return self.gain[kind] * ops.clip(mixed, -np.inf, 4) + folded * ops.index(0)
+
+
+class Leaky(nl.Neuron):
+    weight = nl.param(nl.init.uniform(0.1, 0.5), per="others", bounds=(0, None))
+    voltage = nl.state(0.25)
+
+    def forward(self, x, others):
+        self.voltage = 0.5 * self.voltage + x + ops.sum(self.weight * others) + 0.01 * ops.step()
+        return ops.tanh(self.voltage)
+
+
+class Smoothed(optim.Optimizer):
+    average = nl.state(0.0)
+
+    def update(self, weight, gradient):
+        self.average = self.beta * self.average + (1 - self.beta) * gradient
+        return weight - self.lr * self.average
+
+
+def sample_net():
+    net = nl.Net()
+    x = net.add_input("x", 6, sequence=True)
+    kind = net.add_input("kind", (), classes=3)
+    gated = net.add_ensemble("gated", Gated(), 4, share={"weight": (0,)})
+    net.add_connections(x, gated, lambda i: np.s_[2 * i - 1 : 2 * i + 2], fill=0.5)
+    starts = [3, 0, 2, 1]
+    net.add_connections(x, gated, lambda i: np.s_[starts[i] : starts[i] + 3 : 2])
+    net.add_connections(x, gated, lambda i: 3 * (i % 2) + i // 2)
+    net.add_connections(kind, gated, nl.all_to_all)
+    cell = net.add_ensemble("cell", Leaky(), 4, share={"weight": np.array([0, 1, 2, 0, 1])})
+    net.add_connections(gated, cell, nl.one_to_one)
+    net.add_connections(cell, cell, nl.Edges([1, 2, 3, 0, 0], [0, 0, 1, 3, 3]), delay=1)
+    summary = layers.batch_norm(layers.mean_over_time(cell), name="norm")
+    losses.cross_entropy(layers.dense(layers.dropout(summary, 0.25), 3, name="logits"), "label")
+    return net
+
+
+def sample_data():
+    x = np.sin(np.arange(5 * 3 * 6, dtype=np.float32)).reshape(5, 3, 6)
+    return {"x": x, "kind": np.array([0, 1, 2, 1, 0]), "label": np.array([2, 0, 1, 1, 0])}
+
+
+def sample_trainer():
+    """Stopped in mid-epoch. The fixture of each format is what this saved at the time."""
+    optimizer = Smoothed(optim.schedules.exponential(0.1, 0.9), beta=0.8)
+    trainer = nl.Trainer(nl.Model(sample_net(), device="reference"), optimizer, batch_size=3)
+    trainer.fit(sample_data(), epochs=2, max_steps=3, progress=False)
+    return trainer
+
+
+def unpack(path):
+    with safe_open(path, "np") as file:
+        return json.loads(file.metadata()["neuropil.contents"]), file.get_tensors()
+
+
+def repack(path, document, tensors, version="1"):
+    """Saves with a checksum that is right."""
+    contents = document if isinstance(document, str) else json.dumps(document)
+    pieces = [contents.encode()]
+    for name, tensor in sorted(tensors.items()):
+        form = f"{tensor.dtype}:{','.join(map(str, tensor.shape))}"
+        pieces += [name.encode(), form.encode(), tensor.tobytes()]
+    checksum = hashlib.sha256(b"".join(len(p).to_bytes(8, "little") + p for p in pieces))
+    metadata = {"format": version, "contents": contents, "checksum": checksum.hexdigest()}
+    save_file(tensors, path, {f"neuropil.{key}": value for key, value in metadata.items()})
+    return path
