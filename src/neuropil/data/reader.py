@@ -20,14 +20,14 @@ class BatchReader:
     """The full checks take longer than a small net's step, so it remembers what passed them."""
 
     def __init__(self) -> None:
-        self._last: tuple[type, int, list[_Expected], Batch] | None = None
+        self._last: tuple[type[Any], int, list[_Expected], Batch] | None = None
 
     def recognise(self, data: Data) -> Batch | None:
         """The batch, if it has the last one's form, shapes and dtypes, and its classes fit."""
         if self._last is None:
             return None
         form, count, expected, like = self._last
-        if type(data) is not form or len(data) != count:
+        if data.__class__ is not form or len(data) != count:
             return None
         inputs = like.inputs.copy()
         try:

@@ -27,11 +27,10 @@ class Stream:
         self._inputs = tuple(replace(ensemble, sequence=False) for ensemble in engine.inputs)
         self._needs: dict[tuple[str, ...], Needs] = {}
         self._remembering: dict[str, set[str]] = {}
-        """Each ensemble with a state or a delay that can be streamed, and the inputs it needs."""
-        for name, ensemble in engine.net.ensembles.items():
-            has_state = any(field.role == "state" for field in ensemble.fields)
-            if has_state or any(connection.delay for connection in ensemble.connections):
-                sources = graph.upstream(engine.net, [name])
+        """The states, and ensembles with a delay, that can be streamed; and the inputs of each."""
+        for name, ensemble in engine.readable.items():
+            if name != ensemble.name or any(c.delay for c in ensemble.connections):
+                sources = graph.upstream(engine.net, [ensemble.name])
                 if not any(c.all_steps for source in sources for c in source.connections):
                     self._remembering[name] = {e.name for e in sources if e.function is None}
         self.reset()
@@ -55,7 +54,7 @@ class Stream:
             )
         # Every state moves on, asked for or not, so that a later step may ask for it.
         others = [name for name, inputs in self._remembering.items() if inputs <= named.keys()]
-        values = tuple(dict.fromkeys([*names, *others]))
+        values = tuple(dict.fromkeys([*others, *names]))
         compiled = engine.program(Request(values=values, carried=True), batch.rows)
         for ensemble in used:
             if engine.net.ensembles[ensemble.name].sequence:

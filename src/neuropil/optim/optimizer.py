@@ -11,7 +11,7 @@ from neuropil.optim.schedules import Schedule
 
 Setting = float | Schedule
 Value = Any
-"""A number of one weight, as `update` sees it while it is traced."""
+"""A number or a schedule, which reads as a traced value inside `update`."""
 
 
 class Range(NamedTuple):
@@ -33,7 +33,7 @@ class Optimizer:
     added, and then `carry` times the last gradient used.
     """
 
-    lr: Setting
+    lr: Value
     clip_norm: Setting | None
     l1: Setting
     l2: Setting

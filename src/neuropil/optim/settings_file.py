@@ -57,16 +57,23 @@ def _section(settings: object, kind: str) -> dict[str, Any]:
         if key not in sections and entries[key] is not None:
             raise ValueError(f"the section {key!r} must be an object, not {entries[key]!r}")
     for key, section in sections.items():
+        _refuse_unknown(section, key.lower())
+    for key, section in sections.items():
         if key.lower() == kind.lower():
             return _without_repeats(section.items())
     raise ValueError(f"there is no section {kind!r}: pass kind={next(iter(sections))!r}")
 
 
+def _refuse_unknown(section: Mapping[str, Any], kind: str) -> None:
+    for key in section:
+        if str(key).lower() not in _KEYS[kind]:
+            raise ValueError(f"unknown key {key!r}: {kind.title()} takes {sorted(_KEYS[kind])}")
+
+
 def _build(section: Mapping[str, Any], kind: str) -> Optimizer:
+    _refuse_unknown(section, kind)
     values = {}
     for key, value in section.items():
-        if key.lower() not in _KEYS[kind]:
-            raise ValueError(f"unknown key {key!r}: {kind.title()} takes {sorted(_KEYS[kind])}")
         if key.lower() == "managed":
             continue
         if isinstance(value, bool) or not isinstance(value, (int, float)):
