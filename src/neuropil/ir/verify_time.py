@@ -46,7 +46,10 @@ def _verify_sequence_flag(
     require(ensemble.sequence or not changes, "it changes from step to step, but is no sequence")
     require(changes or not ensemble.sequence, "it is a sequence, but nothing makes it one")
     counts_steps = any(node.op == "step" for node in function.nodes)
-    require(ensemble.sequence or not counts_steps, "it uses ops.step() but is not a sequence")
+    require(
+        ensemble.sequence or not counts_steps,
+        "it uses ops.step() but is not a sequence; connect a sequence to it",
+    )
 
 
 def _verify_length(sequences: list[TracedEnsemble]) -> None:
@@ -54,7 +57,11 @@ def _verify_length(sequences: list[TracedEnsemble]) -> None:
     require(len(lengths) <= 1, f"all sequences of a net have one length, not {lengths}")
     has_input = any(ensemble.function is None for ensemble in sequences)
     with about_ensemble(sequences[0]):
-        require(lengths or has_input, "it is a sequence, but nothing gives it a length")
+        require(
+            lengths or has_input,
+            "it is a sequence, but nothing gives it a length; "
+            "add an input with sequence=True, or use layers.repeat",
+        )
 
 
 def _verify_spans_of_all_steps(ensembles: _Ensembles) -> None:
