@@ -8,14 +8,18 @@ They are a set, not a sequence. They may form a cycle through reads of other ste
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 
-from neuropil.ir.expression import REDUCTIONS, Expression, load, loads_in, walk
-from neuropil.ir.request import Port, StoredKey
-from neuropil.ir.tensor import Tensor
+from neuropil.ir.arithmetic import rewrite
+from neuropil.ir.expression import REDUCTIONS, Expression, constant, load, loads_in, walk
+from neuropil.ir.request import Fault, Port, StoredKey
+from neuropil.ir.tensor import Kind, Role, Tensor
+
+FAULTS = Tensor("faults", (3,), Kind.INT, Role.FAULTS)
+"""A flag for each bit of `Fault`."""
 
 
 class Mode(Enum):
@@ -48,6 +52,10 @@ class Equation:
     stores: tuple[Store, ...]
     conditional: bool = False
     """Where its result goes unused, its operands may not be finite."""
+    lane: Expression | None = None
+    """The axis, free or summed, that runs along a vector. `compiler.lanes` chooses it."""
+    fused: tuple[str, ...] = ()
+    """The names of all that it computes, stored or not, if it was merged from several."""
 
     @cached_property
     def roots(self) -> list[Expression]:
@@ -76,6 +84,26 @@ class Equation:
     @property
     def scatters(self) -> bool:
         return self.stores[0].mode is Mode.SCATTER
+
+    def rewritten(
+        self,
+        change: Callable[[Expression], Expression] | None = None,
+        replaced: Mapping[Expression, Expression] | None = None,
+    ) -> Equation:
+        """With `arithmetic.rewrite` applied to every value and index."""
+        new = rewrite(self.roots, change, replaced)
+        if new == self.roots:
+            return self
+        roots = iter(new)
+        stores = [
+            replace(store, value=next(roots), index=tuple([next(roots) for _ in store.index]))
+            for store in self.stores
+        ]
+        return replace(self, stores=tuple(stores))
+
+
+def flag(fault: Fault, condition: Expression) -> Store:
+    return Store(FAULTS, (constant(fault.bit_length() - 1),), condition, Mode.FLAG)
 
 
 def define(
@@ -123,7 +151,7 @@ class Program:
     inputs: dict[Port, Tensor] = field(default_factory=dict)
     outputs: dict[Port, Tensor] = field(default_factory=dict)
     stored: dict[StoredKey, Tensor] = field(default_factory=dict)
-    settings: tuple[str, ...] = ()
+    settings: dict[str, Tensor] = field(default_factory=dict)
     fixed_steps: int | None = None
     """The length that an ensemble in use gives to all sequences."""
 

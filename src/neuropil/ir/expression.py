@@ -58,6 +58,10 @@ class Expression:
         extent: Extent = self.value[1]
         return extent
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is interned too."""
+        return node, (self.op, self.kind, self.arguments, self.value, (self.low, self.high))
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.value!r}>"
 
@@ -85,7 +89,7 @@ def node(
     made.axes = frozenset().union(*[argument.axes for argument in arguments])
     if op == "axis":
         made.axes = frozenset((made,))
-    elif op in REDUCTIONS:
+    elif op in REDUCTIONS or op == "any":
         made.axes -= frozenset(value)
     reads_data = op == "variable" or (isinstance(value, Tensor) and value.role is not Role.TABLE)
     made.positional = not reads_data and all(argument.positional for argument in arguments)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from math import gcd, isinf
 
 from neuropil.ir.expression import FALSE, ORIGIN, TRUE, Expression, constant, node, size
-from neuropil.ir.tensor import Extent, Kind
+from neuropil.ir.tensor import Extent, Kind, Size
 
 Index = Expression | int
 
@@ -63,6 +63,13 @@ def minus(left: Index, right: Index) -> Expression:
 
 def times(index: Index, factor: int) -> Expression:
     return affine([(index, factor)])
+
+
+def times_size(index: Expression, extent: Size) -> Expression:
+    """The product with a run-time size, which is one atom for each of the index's."""
+    terms, offset = terms_of(index)
+    products = [(node("product", Kind.INT, (a, size(extent))), c) for a, c in terms.items()]
+    return affine([*products, (size(extent), offset)])
 
 
 def flat_position(index: Sequence[Index], shape: Sequence[int]) -> Expression:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -75,3 +76,7 @@ def table(name: str, values: Array) -> Tensor:
     """A table of whole numbers, each of which must fit in 32 bits."""
     data = np.asarray(values, np.int32, order="C")
     return Tensor(name, data.shape, Kind.INT, Role.TABLE, data)
+
+
+def concrete_shape(shape: Iterable[Extent], rows: int, steps: int) -> tuple[int, ...]:
+    return tuple(rows if n is Size.ROWS else steps if n is Size.STEPS else n for n in shape)

@@ -1,0 +1,49 @@
+"""Memory for kernels: what is kept between runs, and the arena that a model's programs share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from neuropil.compiler.arena import ALIGNMENT
+from neuropil.ir.layout import Layout
+from neuropil.ir.tensor import Array
+from neuropil.memory import Workspace
+
+
+def aligned_zeros(size: int) -> Array:
+    """Bytes that start on a cache line, with one more line for a vector that overruns them."""
+    memory = np.zeros(size + 2 * ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size + ALIGNMENT]
+
+
+class PackedStorage:
+    def __init__(self, layout: Layout, dtype: Any) -> None:
+        self.layout = layout
+        self.memory = aligned_zeros(layout.elements(1, 1) * dtype.itemsize).view(dtype)
+
+    def read(self) -> Array:
+        return self.layout.unpack(self.memory)
+
+    def write(self, values: Array) -> None:
+        self.layout.pack(values, self.memory)
+
+
+class SharedArena:
+    """Grows to the largest run so far. Whatever points into it is in `bindings`, and goes with it."""
+
+    def __init__(self) -> None:
+        self.memory: Array = np.empty(0, np.uint8)
+        self.bindings: dict[Any, Any] = {}
+
+    def reserve(self, size: int) -> None:
+        if size > self.memory.size:
+            self.bindings.clear()
+            self.memory = np.empty(0, np.uint8)
+            workspace = Workspace(
+                "arena", initial_size=size, overallocation=0, learning="none", spill="fail"
+            )
+            with workspace:
+                self.memory = np.asarray(workspace.empty(size, np.uint8))

@@ -1,0 +1,65 @@
+"""The host processor as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import cast
+
+import numpy as np
+
+from neuropil.backends.cpu.buffers import PackedStorage, SharedArena
+from neuropil.backends.cpu.executable import CpuExecutable
+from neuropil.backends.cpu.target import host
+from neuropil.backends.limits import check_fits, default_threads
+from neuropil.backends.protocol import Storage
+from neuropil.compiler.arena import plan_arena
+from neuropil.compiler.explain import explain
+from neuropil.compiler.layouts import parameter_layouts
+from neuropil.compiler.pipeline import build_plan, build_program
+from neuropil.ir.plan import Plan
+from neuropil.ir.request import Request, StoredKey
+from neuropil.ir.traced import TracedNet
+
+_MOST_THREADS = 1024
+
+
+class CpuDevice:
+    def __init__(self, net: TracedNet, dtype: np.dtype[np.floating], threads: int | None) -> None:
+        if threads is not None and not 1 <= threads <= _MOST_THREADS:
+            raise ValueError(f"threads must be from 1 to {_MOST_THREADS}, not {threads}")
+        self.net, self.dtype = net, np.dtype(dtype)
+        self.machine = host().machine(self.dtype.itemsize, threads or default_threads())
+        self.layouts = parameter_layouts(net, self.machine.lanes)
+        check_fits(
+            sum(layout.elements(1, 1) for layout in self.layouts.values()) * self.dtype.itemsize
+        )
+        self.arena = SharedArena()
+
+    def allocate(self, parameter: str) -> Storage:
+        return PackedStorage(self.layouts[parameter], self.dtype)
+
+    def row_class(self, rows: int) -> int:
+        """The rows in a block: one vector of them, or two, unless that pads much more; or one row."""
+        lanes = self.machine.lanes
+        vectors = -(-rows // lanes)
+        return 1 if rows == 1 else lanes if vectors in (1, 3) else 2 * lanes
+
+    def plan(self, request: Request, row_class: int) -> Plan:
+        # With neurons in the lanes, a gradient by an input would be a gather.
+        if row_class == 1 and (request.rules or request.gradients):
+            row_class = self.machine.lanes
+        return build_plan(build_program(self.net, request), self.layouts, self.machine, row_class)
+
+    def compile(
+        self, request: Request, row_class: int, stored: Mapping[StoredKey, Storage]
+    ) -> CpuExecutable:
+        packed = cast(Mapping[StoredKey, PackedStorage], stored)
+        return CpuExecutable(
+            self.plan(request, row_class), self.machine, self.dtype, packed, self.arena
+        )
+
+    def explain(self, request: Request, rows: int, steps: int) -> str:
+        return explain(self.plan(request, self.row_class(rows)), self.machine)
+
+    def arena_bytes(self, request: Request, rows: int, steps: int) -> int:
+        return plan_arena(self.plan(request, self.row_class(rows)), self.machine, rows, steps).size

@@ -1,0 +1,108 @@
+"""A compiled plan, bound to memory and run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from neuropil.backends.cpu.buffers import PackedStorage, SharedArena, aligned_zeros
+from neuropil.backends.cpu.kernels import compile_kernel
+from neuropil.backends.cpu.runtime.instructions import Instructions
+from neuropil.backends.cpu.runtime.native import runtime
+from neuropil.backends.limits import check_fits
+from neuropil.compiler.arena import plan_arena
+from neuropil.compiler.kernel import kernels_of
+from neuropil.errors import DataError
+from neuropil.ir.equations import FAULTS
+from neuropil.ir.plan import Machine, Plan
+from neuropil.ir.request import Fault, Port, StoredKey
+from neuropil.ir.tensor import LARGEST_INDEX, Array, Kind, Role, Tensor, concrete_shape
+
+_FAULTS = [Fault(bits) for bits in range(8)]
+_MOST_BINDINGS = 256
+
+
+class _Binding:
+    """Views and instructions for one count of rows and steps."""
+
+    def __init__(self, owner: CpuExecutable, rows: int, steps: int) -> None:
+        plan, machine, arena = owner.plan, owner.machine, owner.arena
+        if not (0 < rows <= LARGEST_INDEX and 0 < steps <= LARGEST_INDEX // 64):
+            raise DataError(f"a batch cannot have {rows} rows of {steps} steps")
+        placed = plan_arena(plan, machine, rows, steps)
+        check_fits(placed.size + owner.stored_bytes)
+        arena.reserve(placed.size)
+
+        def view(tensor: Tensor) -> Array:
+            start = placed.offsets[tensor]
+            dtype = np.int32 if tensor.kind is Kind.INT else owner.dtype
+            return arena.memory[start : start + placed.sizes[tensor]].view(dtype)
+
+        self.outputs = {port: view(tensor) for port, tensor in plan.program.outputs.items()}
+        self.plain_inputs, self.packed_inputs = [], []
+        for port, tensor in plan.program.inputs.items():
+            shape = concrete_shape(tensor.shape, rows, steps)
+            if plan.layouts[tensor].plain:
+                self.plain_inputs.append((port, view(tensor)[: prod(shape)].reshape(shape)))
+            else:
+                self.packed_inputs.append((port, plan.layouts[tensor], view(tensor)))
+        base = arena.memory.ctypes.data
+        addresses = {**owner.addresses, **{t: base + at for t, at in placed.offsets.items()}}
+        self.instructions = Instructions(
+            plan, owner.kernels, addresses, (rows, steps), machine.threads, addresses[FAULTS]
+        )
+
+
+class CpuExecutable:
+    def __init__(
+        self,
+        plan: Plan,
+        machine: Machine,
+        dtype: Any,
+        stored: Mapping[StoredKey, PackedStorage],
+        arena: SharedArena,
+    ) -> None:
+        self.plan, self.program = plan, plan.program
+        self.machine, self.dtype, self.arena = machine, dtype, arena
+        self.settings = np.zeros(len(self.program.settings))
+        self.kernels = {
+            kernel.equation: compile_kernel(kernel) for kernel in kernels_of(plan, machine)
+        }
+        self.stored_bytes = sum(storage.memory.nbytes for storage in stored.values())
+        arrays = {tensor: stored[key].memory for key, tensor in self.program.stored.items()}
+        arrays.update({t: self.settings[n:] for n, t in enumerate(self.program.settings.values())})
+        arrays[FAULTS] = aligned_zeros(64)
+        for tensor in (t for compiled in self.kernels.values() for t in compiled.kernel.tensors):
+            if tensor.overwrites:
+                arrays[tensor] = arrays[tensor.overwrites]
+            elif tensor.role is Role.TABLE and tensor.data is not None:
+                arrays[tensor] = tensor.data
+        self._arrays = arrays
+        self.addresses = {tensor: array.ctypes.data for tensor, array in arrays.items()}
+        self._run = runtime().run
+        self._key = (object(), 0, 0)
+
+    def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
+        self._key = key = (self._key[0], rows, steps)
+        bindings = self.arena.bindings
+        binding = bindings.get(key)
+        if binding is None:
+            if len(bindings) >= _MOST_BINDINGS:
+                del bindings[next(iter(bindings))]
+            binding = bindings[key] = _Binding(self, rows, steps)
+        for port, view in binding.plain_inputs:
+            view[...] = inputs[port]
+        for port, layout, view in binding.packed_inputs:
+            layout.pack(inputs[port], view, rows, steps)
+        return _FAULTS[self._run(*binding.instructions.arguments)]
+
+    def read(self, port: Port) -> Array:
+        layout = self.plan.layouts[self.program.outputs[port]]
+        return layout.unpack(self.arena.bindings[self._key].outputs[port], *self._key[1:])
+
+    def read_number(self, port: Port) -> float:
+        number: float = self.arena.bindings[self._key].outputs[port].item(0)
+        return number

@@ -1,0 +1,56 @@
+"""Compiles a kernel, unless this process or the cache already has an equal one."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from neuropil.backends.cpu.code import Code, load_code
+from neuropil.backends.cpu.emit import emit
+from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.lower import lower
+from neuropil.compiler.pipeline import dumping
+from neuropil.compiler.schedule import schedule
+from neuropil.ir.loops import show_statements, verify_loops
+from neuropil.ir.tensor import concrete_shape
+
+_loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
+_recent: deque[Code] = deque(maxlen=256)
+"""Outlives the models that used it, for those who fit many alike."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledKernel:
+    kernel: Kernel
+    code: Code
+
+    @property
+    def address(self) -> int:
+        return int(self.code.library["kernel"])
+
+    def tasks(self, rows: int, steps: int) -> int:
+        extents = concrete_shape([axis.extent for axis in self.kernel.free], rows, steps)
+        return prod(-(-n // block) for n, block in zip(extents, self.code.details, strict=True))
+
+
+def write_kernel(kernel: Kernel) -> tuple[str, Any]:
+    """LLVM's text, and the size of a task along each free axis."""
+    chosen = schedule(kernel)
+    loops = lower(kernel, chosen)
+    verify_loops(loops)
+    if dumping():
+        print(f"== {chosen}", *show_statements(loops.body), sep="\n", file=sys.stderr)
+    return emit(kernel, loops), [chosen.block[axis] for axis in kernel.free]
+
+
+def compile_kernel(kernel: Kernel) -> CompiledKernel:
+    signature = kernel.signature()
+    code = _loaded.get(signature)
+    if code is None:
+        code = _loaded[signature] = load_code(signature, ["kernel"], lambda: write_kernel(kernel))
+        _recent.append(code)
+    return CompiledKernel(kernel, code)

@@ -1,0 +1,84 @@
+"""A plan as the words that `runner.ll` reads, for one count of rows and steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from neuropil.backends.cpu.kernels import CompiledKernel
+from neuropil.backends.cpu.runtime.native import runtime
+from neuropil.ir.equations import Equation, Gate, Scan
+from neuropil.ir.plan import Plan
+from neuropil.ir.tensor import Array, Tensor
+
+_CYCLES_OF_A_PART = 3000
+"""Below this, handing work to another core costs more than it saves."""
+_CYCLES_WORTH_STEALING = 100_000
+_PARTS_PER_THREAD = 8
+
+Call = tuple[int, int, int, int]
+
+
+class Instructions:
+    def __init__(
+        self,
+        plan: Plan,
+        kernels: Mapping[Equation, CompiledKernel],
+        addresses: Mapping[Tensor, int],
+        sizes: tuple[int, int],
+        threads: int,
+        state: int,
+    ) -> None:
+        self._addresses, self._sizes, self._threads = addresses, sizes, threads
+        self._row_blocks = -(-sizes[0] // plan.row_block)
+        self._arrays: list[Array] = []
+        self.calls: list[Call] = []
+        for stage in plan.program.stages:
+            if isinstance(stage, Scan):
+                self.calls.append(
+                    self._scan([kernels[e] for e in stage.body], stage.backward, state)
+                )
+            elif isinstance(stage, Gate):
+                self.calls.append((0, 0, 0, 0))
+            elif stage in kernels:
+                self.calls.append(self._call(kernels[stage]))
+        self.arguments = (threads, self._place(self.calls), len(self.calls), state)
+        """For `Runtime.run`."""
+
+    def _place(self, words: Sequence[int] | Sequence[Call]) -> int:
+        self._arrays.append(np.array(words, np.uint64))
+        return self._arrays[-1].ctypes.data
+
+    def _parts(self, tasks: int, cycles: float) -> int:
+        hands = max(1, min(self._threads, int(cycles / _CYCLES_OF_A_PART)))
+        each = max(1, min(_PARTS_PER_THREAD, int(cycles / hands / _CYCLES_WORTH_STEALING)))
+        return min(tasks, hands * each) if hands > 1 else 1
+
+    def _call(self, compiled: CompiledKernel) -> Call:
+        pointers = [self._addresses[tensor] for tensor in compiled.kernel.tensors]
+        tasks = compiled.tasks(*self._sizes)
+        parts = self._parts(tasks, compiled.kernel.cycles(*self._sizes))
+        return compiled.address, self._place([*self._sizes, *pointers]), tasks, parts
+
+    def _scan(self, body: list[CompiledKernel], backward: bool, state: int) -> Call:
+        calls, steps, blocks = list(map(self._call, body)), self._sizes[1], self._row_blocks
+        cycles = [compiled.kernel.cycles(*self._sizes) for compiled in body]
+        shared = sum(
+            work if parts == 1 else work / min(parts, self._threads) + _CYCLES_OF_A_PART
+            for work, (*_, parts) in zip(cycles, calls, strict=True)
+        )
+        by_rows = sum(cycles) / blocks * -(-blocks // self._threads) <= shared * 1.001
+        if by_rows:
+            calls = [
+                (address, arguments, tasks // blocks, 1) for address, arguments, tasks, _ in calls
+            ]
+        scan = self._place([self._place(calls), len(calls), steps, backward, state + 16])
+        if by_rows:
+            return (
+                runtime().library["each_row_block"],
+                scan,
+                blocks,
+                self._parts(blocks, sum(cycles) * steps),
+            )
+        return runtime().library["each_step"], scan, 1, 1

@@ -1,0 +1,63 @@
+"""Loads the runtime, and lends its pools of threads to one run at a time."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+from neuropil.backends.cpu.buffers import aligned_zeros
+from neuropil.backends.cpu.code import load_code
+from neuropil.backends.cpu.target import Target, host
+
+_WORD = ctypes.c_int64
+_LINE = 128
+_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block")
+
+
+def runtime_text(target: Target) -> str:
+    names = ("pool.ll", "runner.ll", "arm.ll" if target.is_arm else "x86.ll")
+    return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
+
+
+def _keep_for_ever(kept: object) -> None:
+    """Workers never end, so their code and memory must outlast even the interpreter's shutdown."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+
+
+class Runtime:
+    def __init__(self) -> None:
+        text = runtime_text(host())
+        self.library = load_code(text, _EXPORTS, lambda: (text, None)).library
+        self._run = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self.library["run"])
+        self._idle: dict[int, list[int]] = defaultdict(list)
+        os.register_at_fork(after_in_child=self._idle.clear)  # a child has none of the workers
+        _keep_for_ever(self)
+
+    def _new_pool(self, threads: int) -> int:
+        memory = aligned_zeros((5 + threads) * _LINE)
+        _keep_for_ever(memory)
+        pool = memory.ctypes.data
+        ctypes.CFUNCTYPE(None, _WORD, _WORD)(self.library["prepare_pool"])(pool, threads)
+        for _ in range(threads - 1):
+            ctypes.CFUNCTYPE(None, _WORD)(self.library["add_worker"])(pool)
+        return pool
+
+    def run(self, threads: int, calls: int, count: int, state: int) -> int:
+        idle = self._idle[threads]
+        try:
+            pool = idle.pop()
+        except IndexError:
+            pool = self._new_pool(threads)
+        try:
+            faults: int = self._run(pool, calls, count, state)
+            return faults
+        finally:
+            idle.append(pool)
+
+
+@cache
+def runtime() -> Runtime:
+    return Runtime()

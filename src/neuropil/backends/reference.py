@@ -1,0 +1,186 @@
+"""A slow NumPy interpreter of equations, against which native code is checked."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, cast
+
+import numpy as np
+
+from neuropil.backends.limits import check_fits
+from neuropil.backends.protocol import Storage
+from neuropil.compiler.pipeline import build_program
+from neuropil.ir.equations import FAULTS, Equation, Gate, Mode, Program, Scan
+from neuropil.ir.evaluate import evaluate
+from neuropil.ir.expression import STEP, Expression, size
+from neuropil.ir.printing import show_stages
+from neuropil.ir.request import Fault, Port, Request, StoredKey
+from neuropil.ir.tensor import Array, Kind, Role, Size, Tensor, concrete_shape
+from neuropil.ir.traced import TracedNet
+
+_LARGEST_GRID = 1 << 21
+
+
+class ArrayStorage:
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def read(self) -> Array:
+        return self.array.copy()
+
+    def write(self, values: Array) -> None:
+        self.array[...] = values
+
+
+class Interpreter:
+    def __init__(self, program: Program, dtype: Any, stored: Mapping[StoredKey, Storage]) -> None:
+        self.program, self.dtype = program, dtype
+        self.settings = np.zeros(len(program.settings))
+        self._kept = {t: cast(ArrayStorage, stored[key]).array for key, t in program.stored.items()}
+        self._kept.update(
+            {t: self.settings[n, ...] for n, t in enumerate(program.settings.values())}
+        )
+        self._arrays: dict[Tensor, Array] = {}
+        self._sizes = {Size.ROWS: 1, Size.STEPS: 1}
+
+    def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
+        self._sizes = {Size.ROWS: rows, Size.STEPS: steps}
+        check_fits(_bytes_of(self.program, self.dtype, rows, steps))
+        self._arrays = {**self._kept, FAULTS: np.zeros(FAULTS.shape, bool)}  # type: ignore[arg-type]
+        for port, tensor in self.program.inputs.items():
+            self._allocate(tensor)[...] = inputs[port]
+        with np.errstate(all="ignore"):
+            for stage in self.program.stages:
+                if isinstance(stage, Gate):
+                    if self._arrays[FAULTS].any():
+                        break
+                    continue
+                for tensor in stage.writes:
+                    self._allocate(tensor)
+                if not isinstance(stage, Scan):
+                    self._execute(stage, {})
+                    continue
+                for step in range(steps)[:: -1 if stage.backward else 1]:
+                    for equation in stage.body:
+                        self._execute(equation, {STEP: step})
+        return Fault(sum(1 << bit for bit, raised in enumerate(self._arrays[FAULTS]) if raised))
+
+    def read(self, port: Port) -> Array:
+        return self._arrays[self.program.outputs[port]].copy()
+
+    def read_number(self, port: Port) -> float:
+        return float(self.read(port))
+
+    def _allocate(self, tensor: Tensor) -> Array:
+        if tensor.overwrites:
+            self._arrays[tensor] = self._arrays[tensor.overwrites]
+        else:
+            shape = concrete_shape(tensor.shape, *self._sizes.values())
+            self._arrays[tensor] = np.zeros(
+                shape, self.dtype if tensor.kind is Kind.FLOAT else np.int64
+            )
+        return self._arrays[tensor]
+
+    def _extents(self, axes: Sequence[Expression]) -> tuple[int, ...]:
+        return concrete_shape([axis.extent for axis in axes], *self._sizes.values())
+
+    def _grid(
+        self, axes: Sequence[Expression], fixed: Mapping[Expression, int]
+    ) -> dict[Expression, Any]:
+        """Each axis as an array of its own dimension, and the sizes."""
+        ranges = [
+            [fixed[a]] if a in fixed else range(n)
+            for a, n in zip(axes, self._extents(axes), strict=True)
+        ]
+        sizes = {size(name): extent for name, extent in self._sizes.items()}
+        return {**dict(zip(axes, np.ix_(*ranges), strict=True)), **sizes}
+
+    def _execute(self, equation: Equation, fixed: Mapping[Expression, int]) -> None:
+        known = self._grid(equation.axes, fixed)
+        shape = tuple(known[axis].size for axis in equation.axes)
+        known.update(
+            {
+                found: self._reduce(found, equation.axes, fixed, shape)
+                for found in equation.reductions
+            }
+        )
+        is_precise = any(tensor.role is Role.SETTINGS for tensor in equation.reads)
+        results = evaluate(
+            equation.roots, known, self._arrays, np.float64 if is_precise else self.dtype
+        )
+        # Copied, because a result may be a view of what an earlier store overwrites.
+        values = iter([np.broadcast_to(result, shape).copy() for result in results])
+        for store in equation.stores:
+            array, value = self._arrays[store.tensor], next(values)
+            index = tuple(next(values) for _ in store.index)
+            if store.mode is Mode.FLAG:
+                array[store.index[0].value] |= value.any()
+            elif store.mode is Mode.SCATTER:
+                np.add.at(
+                    array,
+                    tuple(np.clip(i, 0, n - 1) for i, n in zip(index, array.shape, strict=True)),
+                    value,
+                )
+            else:
+                array[index] = value
+
+    def _reduce(
+        self,
+        found: Expression,
+        axes: tuple[Expression, ...],
+        fixed: Mapping[Expression, int],
+        shape: tuple[int, ...],
+    ) -> Array:
+        """The leading axes of a large reduction are a Python loop, which bounds the memory."""
+        summed, extents = found.value, self._extents(found.value)
+        looped = next(
+            n
+            for n in range(len(summed) + 1)
+            if n == len(summed) or prod(shape + extents[n:]) <= _LARGEST_GRID
+        )
+        neutral = self.dtype.type(0 if found.op == "sum" else -np.inf)
+        result, position = np.full(shape, neutral), np.zeros(shape, np.int64)
+        for number, point in enumerate(itertools.product(*map(range, extents[:looped]))):
+            known = self._grid(axes + summed, {**fixed, **dict(zip(summed, point, strict=False))})
+            guard, body = evaluate(found.arguments[:2], known, self._arrays, self.dtype)
+            whole = shape + (1,) * looped + extents[looped:]
+            terms = np.broadcast_to(np.where(guard, body, neutral), whole).reshape(*shape, -1)
+            if found.op == "sum":
+                result = result + terms.sum(-1)
+            else:
+                is_better = ~(terms.max(-1) <= result) & ~np.isnan(result)
+                position = np.where(
+                    is_better, number * terms.shape[-1] + terms.argmax(-1), position
+                )
+                result = np.maximum(result, terms.max(-1))
+        return position if found.op == "argmax" else result
+
+
+def _bytes_of(program: Program, dtype: Any, rows: int, steps: int) -> int:
+    written = [t for equation in program.equations for t in equation.writes if not t.overwrites]
+    shapes = [concrete_shape(t.shape, rows, steps) for t in [*written, *program.inputs.values()]]
+    return int(sum(map(prod, shapes)) * dtype.itemsize)
+
+
+class ReferenceDevice:
+    def __init__(self, net: TracedNet, dtype: np.dtype[np.floating]) -> None:
+        self.net, self.dtype = net, np.dtype(dtype)
+
+    def allocate(self, parameter: str) -> Storage:
+        return ArrayStorage(np.zeros(self.net.parameters[parameter].shape, self.dtype))
+
+    def row_class(self, rows: int) -> int:
+        return 1
+
+    def compile(
+        self, request: Request, row_class: int, stored: Mapping[StoredKey, Storage]
+    ) -> Interpreter:
+        return Interpreter(build_program(self.net, request), self.dtype, stored)
+
+    def explain(self, request: Request, rows: int, steps: int) -> str:
+        return "\n".join(show_stages(build_program(self.net, request).stages))
+
+    def arena_bytes(self, request: Request, rows: int, steps: int) -> int:
+        return _bytes_of(build_program(self.net, request), self.dtype, rows, steps)

@@ -1,0 +1,70 @@
+"""Turns loads into reads at flat addresses, none of which can leave its buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from neuropil.compiler.functions import Functions
+from neuropil.compiler.kernel import Kernel
+from neuropil.ir import indexing
+from neuropil.ir.arithmetic import rewrite, substitute
+from neuropil.ir.expression import TRUE, Expression, load, node, size
+from neuropil.ir.tensor import Tensor
+
+
+def safe_index(
+    kernel: Kernel, tensor: Tensor, index: Sequence[Expression], facts: Collection[Expression] = ()
+) -> list[Expression]:
+    """Clamped wherever neither its bounds nor the `facts` show that it is inside."""
+    lane, layout = kernel.equation.lane, kernel.plan.layouts[tensor]
+    overruns = (
+        lane is not None and isinstance(lane.extent, int) and lane.extent % kernel.machine.lanes
+    )
+    safe = []
+    for dimension, (part, extent) in enumerate(zip(index, tensor.shape, strict=True)):
+        checks = indexing.nonnegative(part), indexing.below_extent(part, extent)
+        is_inside = [check is TRUE or check in facts for check in checks]
+        is_clamped = part.op == "clamp" and part.arguments[1] is indexing.plus(size(extent), -1)
+        if not all(is_inside) and not is_clamped:
+            last = indexing.plus(size(extent), -1)
+            part = indexing.least(part, last) if is_inside[0] else indexing.clamp(part, last)
+        if (
+            lane
+            and overruns
+            and lane in part.axes
+            and not (part is lane and layout.lane == dimension)
+        ):
+            # The last vector reaches past the axis, and only the lane dimension is padded for that.
+            part = substitute(part, {lane: indexing.clamp(lane, indexing.plus(int(lane.high)))})
+        safe.append(part)
+    return safe
+
+
+def safe_values(
+    kernel: Kernel, roots: Iterable[Expression], facts: Collection[Expression] = ()
+) -> list[Expression]:
+    """With safe indices, and with only the operations that a back end emits."""
+    functions = Functions(kernel.float_bytes)
+    # The facts speak of indices as they are before anything inside them is clamped.
+    known = {*facts, *(safe_values(kernel, facts) if facts else ())}
+
+    def made_safe(found: Expression) -> Expression:
+        if found.op == "load":
+            return load(found.value, safe_index(kernel, found.value, found.arguments, known))
+        return functions.expand(found)
+
+    return rewrite(roots, made_safe)
+
+
+def at_point(
+    kernel: Kernel, roots: Iterable[Expression], point: dict[Expression, Expression]
+) -> list[Expression]:
+    """Safe values, with their axes replaced as `point` says, and reads in place of loads."""
+
+    def flattened(found: Expression) -> Expression:
+        if found.op != "load":
+            return found
+        address = kernel.plan.layouts[found.value].address(found.arguments)
+        return node("read", found.kind, (address,), found.value, (found.low, found.high))
+
+    return rewrite(roots, flattened, point)

@@ -1,0 +1,157 @@
+"""All the equations of one request: the net, its loss, the gradients and the update."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from neuropil.compiler.differentiate import differentiate
+from neuropil.compiler.expand import Expansion
+from neuropil.compiler.split import IndexCheck, ordered_axes
+from neuropil.compiler.update import next_value_of, norm_equations, update_equation
+from neuropil.errors import NetError
+from neuropil.ir.arithmetic import (
+    add,
+    divide,
+    is_finite,
+    is_zero,
+    logical_not,
+    multiply,
+    to_float,
+    total,
+    where,
+)
+from neuropil.ir.equations import Equation, Program, Store, define, flag
+from neuropil.ir.expression import ROW, ZERO, Expression, axes_of, load, size
+from neuropil.ir.indexing import all_of
+from neuropil.ir.request import Fault, Port, Request
+from neuropil.ir.tensor import Kind, Role, Size, Tensor
+from neuropil.ir.traced import Ratio, TracedNet
+
+
+def assemble(net: TracedNet, request: Request) -> Program:
+    expansion = Expansion(net, request)
+    outputs = expansion.outputs
+    for name in request.values:
+        outputs[Port("value", name)] = _copy(expansion, expansion.values(name))
+    if request.metrics:
+        for name, ratio in net.metrics.items():
+            ports = Port("metric_total", name), Port("metric_count", name)
+            outputs.update(zip(ports, _ratio_terms(expansion, ratio), strict=True))
+    trains = bool(request.rules) and not request.given_gradients
+    loss = _loss(expansion) if request.loss or request.gradients or trains else None
+    wanted = {name: _differentiable(expansion, name) for name in request.gradients}
+    statistics = _next_statistics(expansion)
+    expansion.define_all([*outputs.values(), *wanted.values(), *statistics.values()])
+    equations = list(expansion.splitter.equations)
+
+    weights = {name: expansion.parameter(name) for name, _ in request.rules}
+    gradients: dict[Tensor, Tensor] = {}
+    if loss and (wanted or trains):
+        backward, gradients = differentiate(equations, loss, [*wanted.values(), *weights.values()])
+        equations += backward
+    if request.given_gradients:
+        for name, weight in weights.items():
+            gradients[weight] = expansion.input(Port("gradient", name), weight.shape)
+            gradients[weight].like = weight
+    outputs.update({Port("gradient", name): gradients[tensor] for name, tensor in wanted.items()})
+    summing, norm = norm_equations(gradients[weight] for weight in weights.values())
+    equations += summing
+    for name, rule in request.rules:
+        equations.append(update_equation(expansion, name, rule, gradients[weights[name]], norm))
+    for stored, value in statistics.items():
+        axes = axes_of(stored.shape)
+        equations.append(define(next_value_of(stored), axes, load(value, axes)))
+
+    if loss and (weights or statistics):
+        equations.append(Equation((), (flag(Fault.LOSS, logical_not(is_finite(load(loss)))),)))
+    for number, check in enumerate(dict.fromkeys(expansion.splitter.checks)):
+        equations.append(_check_equation(expansion, number, check))
+    return Program(
+        tuple(equations),
+        expansion.inputs,
+        outputs,
+        expansion.stored,
+        expansion.settings,
+        expansion.fixed_steps,
+    )
+
+
+def _copy(expansion: Expansion, tensor: Tensor) -> Tensor:
+    """An output is always computed."""
+    if tensor.role is Role.COMPUTED:
+        return tensor
+    return expansion.later(tensor.name, tensor.shape, lambda: load(tensor, axes_of(tensor.shape)))
+
+
+def _total(expansion: Expansion, name: str) -> Tensor:
+    values = expansion.values(name)
+    axes = axes_of(values.shape)
+    return expansion.later(
+        f"{name}:total", (), lambda: total(axes, to_float(load(values, axes))), name
+    )
+
+
+def _ratio_terms(expansion: Expansion, ratio: Ratio) -> tuple[Tensor, Tensor]:
+    def count() -> Expression:
+        if expansion.net.ensembles[ratio.ensemble].sequence:
+            return total([ROW], to_float(expansion.length()))
+        return to_float(size(Size.ROWS))
+
+    numerator = _total(expansion, ratio.ensemble)
+    if ratio.divide_by is not None:
+        return numerator, _total(expansion, ratio.divide_by)
+    return numerator, expansion.later(f"{ratio.ensemble}:count", (), count)
+
+
+def _loss(expansion: Expansion) -> Tensor:
+    request, outputs = expansion.request, expansion.outputs
+    if request.of is not None:
+        outputs[Port("loss")] = _total(expansion, request.of)
+        return outputs[Port("loss")]
+    terms = []
+    for number, ratio in enumerate(expansion.net.losses):
+        if ratio.phase in (None, request.phase):
+            parts = _ratio_terms(expansion, ratio)
+            ports = Port("loss_total", str(number)), Port("loss_count", str(number))
+            outputs.update(zip(ports, parts, strict=True))
+            numerator, denominator = map(load, parts)
+            is_empty = all_of([is_zero(numerator), is_zero(denominator)])
+            terms.append(
+                multiply(ratio.weight, where(is_empty, ZERO, divide(numerator, denominator)))
+            )
+    outputs[Port("loss")] = expansion.later("loss", (), lambda: add(*terms))
+    return outputs[Port("loss")]
+
+
+def _differentiable(expansion: Expansion, name: str) -> Tensor:
+    tensor = (
+        expansion.parameter(name) if name in expansion.net.parameters else expansion.values(name)
+    )
+    if tensor.kind is not Kind.FLOAT:
+        raise NetError(f"the input {name!r} holds classes, which have no gradient")
+    return tensor
+
+
+def _next_statistics(expansion: Expansion) -> dict[Tensor, Tensor]:
+    """For each statistic to commit, its next value."""
+    values = {}
+    for ensemble in expansion.net.ensembles.values():
+        for field in ensemble.fields:
+            if field.parameter in expansion.request.statistics:
+                stored = expansion.parameter(field.parameter)
+                value = partial(expansion.expander(ensemble).next_statistic, field)
+                values[stored] = expansion.later(
+                    f"{stored.name}:next", stored.shape, value, ensemble.name
+                )
+    return values
+
+
+def _check_equation(expansion: Expansion, number: int, check: IndexCheck) -> Equation:
+    axes = ordered_axes(check.is_bad.axes | check.index.axes | {ROW})
+    stores = [flag(Fault.INDEX, check.is_bad)]
+    if expansion.request.find_faults:
+        ports = Port("is_bad", f"{number}:{check.owner}"), Port("index", f"{number}:{check.owner}")
+        for port, value in zip(ports, (check.is_bad, check.index), strict=True):
+            tensor = expansion.outputs[port] = Tensor(port.name, tuple(a.extent for a in axes))
+            stores.append(Store(tensor, axes, to_float(value)))
+    return Equation(axes, tuple(stores))

@@ -1,0 +1,150 @@
+"""Chooses each equation's vector axis, and adds the copies that make its reads whole vectors.
+
+    d(w)[f, k] = sum(b) d(y)[b, f] * x[b, k]        rows are in the lanes of both operands
+
+becomes a transposing copy, which usually fuses into whatever computes `d(y)`, and a product with
+`f` in the lanes. That is about twice as fast as sums along the lanes, which remain for the cases
+where no operand is shared: edges, and neurons that each read their own source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from neuropil.compiler.layouts import Layouts
+from neuropil.ir.equations import Equation, Gate, Program, Scan, Stage, define
+from neuropil.ir.expression import ROW, Expression, axes_of, load
+from neuropil.ir.tensor import Role, Size, Tensor
+
+Repack = tuple[Tensor, int]
+
+
+def stage_inputs(program: Program, layouts: Layouts) -> Program:
+    """Copies each input from the user's order to rows in the lanes, just before its first use."""
+    copies: dict[Tensor, Tensor] = {}
+    stages: list[Stage] = []
+    for stage in program.stages:
+        for tensor in () if isinstance(stage, Gate) or layouts.row_block == 1 else stage.reads:
+            if (
+                tensor.role is Role.INPUT
+                and tensor.has_rows
+                and len(tensor.shape) > 1
+                and tensor not in copies
+            ):
+                copies[tensor] = Tensor(f"{tensor.name}:copy", tensor.shape, tensor.kind)
+                axes = axes_of(tensor.shape)
+                copy = define(copies[tensor], axes, load(tensor, axes))
+                is_wide = isinstance(axes[-1].extent, int) and 2 * axes[-1].extent >= layouts.lanes
+                stages.append(replace(copy, lane=axes[-1] if is_wide else ROW))
+        stages.append(_each(stage, lambda equation: _reading(equation, copies)))
+    return replace(program, stages=tuple(stages))
+
+
+def _each(stage: Stage, change: Callable[[Equation], Equation]) -> Stage:
+    if isinstance(stage, Scan):
+        return replace(stage, body=tuple(map(change, stage.body)))
+    return stage if isinstance(stage, Gate) else change(stage)
+
+
+def _reading(equation: Equation, copies: dict[Tensor, Tensor]) -> Equation:
+    if copies.keys().isdisjoint(equation.reads):
+        return equation
+
+    def moved(found: Expression) -> Expression:
+        is_copied = found.op == "load" and found.value in copies
+        return load(copies[found.value], found.arguments) if is_copied else found
+
+    return equation.rewritten(moved)
+
+
+def choose_lanes(program: Program, layouts: Layouts) -> Program:
+    worthwhile = {
+        repack
+        for equation in program.equations
+        if _shares_an_operand(equation, layouts)
+        for repack in _repacks(equation, layouts) or ()
+    }
+    copies: dict[Repack, Tensor] = {}
+    stages: list[Stage] = []
+    for stage in program.stages:
+        repacks = _repacks(stage, layouts) if isinstance(stage, Equation) else None
+        if isinstance(stage, Equation) and repacks is not None and worthwhile.issuperset(repacks):
+            for tensor, dimension in repacks:
+                if (tensor, dimension) not in copies:
+                    copy = copies[tensor, dimension] = Tensor(
+                        f"{tensor.name}:repacked", tensor.shape, tensor.kind
+                    )
+                    layouts[copy] = layouts.repacked(tensor, dimension)
+                    axes = axes_of(tensor.shape)
+                    stages.append(replace(define(copy, axes, load(tensor, axes)), lane=ROW))
+            moved = _reading(stage, {repack[0]: copies[repack] for repack in repacks})
+            stages.append(replace(moved, lane=_output_lane(stage, layouts)))
+        else:
+            stages.append(_each(stage, lambda e: replace(e, lane=e.lane or _lane(e, layouts))))
+    return replace(program, stages=tuple(stages))
+
+
+def _output_lane(equation: Equation, layouts: Layouts) -> Expression | None:
+    store = next((s for s in equation.stores if s.tensor in equation.writes), None)
+    dimension = layouts[store.tensor].lane if store else None
+    if store is None or dimension is None or store.index[dimension].op != "axis":
+        return None
+    return store.index[dimension]
+
+
+def _sums_over_rows(equation: Equation) -> bool:
+    summed = equation.axes if equation.scatters else equation.reduction_axes
+    return any(axis.extent is Size.ROWS for axis in summed) and not equation.writes[0].has_rows
+
+
+def _repacks(equation: Equation, layouts: Layouts) -> list[Repack] | None:
+    """What a sum over rows needs transposed to run along its output's lanes, if that can work."""
+    lane = _output_lane(equation, layouts)
+    if lane is None or layouts.row_block == 1 or not _sums_over_rows(equation):
+        return None
+    needed: dict[Tensor, int] = {}
+    for read in equation.loads:
+        moving = [d for d, index in enumerate(read.arguments) if lane in index.axes]
+        if not moving:
+            continue
+        if (
+            read.value.role is Role.TABLE
+            or len(moving) > 1
+            or read.arguments[moving[0]] is not lane
+        ):
+            return None
+        if read.value.has_rows and needed.setdefault(read.value, moving[0]) != moving[0]:
+            return None
+    return list(needed.items())
+
+
+def _shares_an_operand(equation: Equation, layouts: Layouts) -> bool:
+    lane = _output_lane(equation, layouts)
+    rest = [axis for axis in equation.axes if axis is not lane and axis.high]
+    shared = any(read.value.has_rows and lane not in read.axes for read in equation.loads)
+    return equation.scatters or (shared and bool(rest))
+
+
+def _lane(equation: Equation, layouts: Layouts) -> Expression | None:
+    if layouts.row_block > 1 and not (equation.scatters and _sums_over_rows(equation)):
+        for axis in equation.axes + equation.reduction_axes:
+            if axis.extent is Size.ROWS:
+                return axis
+    lane = _output_lane(equation, layouts)
+    if not equation.reductions:
+        return lane
+    guard = equation.reductions[0].arguments[0]
+    if lane is not None and lane.high and lane not in guard.axes:
+        return lane
+    if equation.reductions[0].op == "sum":
+        for read in equation.loads:
+            dimension = layouts[read.value].lane
+            along = None if dimension is None else read.arguments[dimension]
+            if (
+                along in equation.reduction_axes
+                and along not in guard.axes
+                and isinstance(along.extent, int)
+            ):
+                return along
+    return None

@@ -1,0 +1,181 @@
+"""A traced function as scalar expressions. A window is an expression over the window's axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Any, cast
+
+from neuropil.ir import arithmetic, indexing
+from neuropil.ir.arithmetic import apply, is_zero, logical_not, substitute, to_float, where
+from neuropil.ir.expression import ONE, ORIGIN, TRUE, Expression, axis, constant, size
+from neuropil.ir.indexing import affine, all_of
+from neuropil.ir.tensor import LARGEST_INDEX, Extent, Kind
+from neuropil.ir.traced import ELEMENTWISE, WINDOW_REDUCTIONS, Node, TracedFunction, WindowShape
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    """One axis of a window. Only the first `count` of its `extent` positions are real."""
+
+    extent: Extent
+    count: Expression
+
+
+def _condition(value: Expression) -> Expression:
+    return value if value.kind is Kind.BOOL else logical_not(is_zero(to_float(value)))
+
+
+def _whole_result(op: str, arguments: list[Expression]) -> Expression | None:
+    """Arithmetic stays in whole numbers where that is exact and keeps an index affine."""
+    if not all(
+        a.kind is Kind.INT and indexing.is_bounded(a, LARGEST_INDEX // 2) for a in arguments
+    ):
+        return None
+    first, last = arguments[0], arguments[-1]
+    match op:
+        case "add":
+            return indexing.plus(first, last)
+        case "subtract":
+            return indexing.minus(first, last)
+        case "negate":
+            return indexing.times(first, -1)
+        case "multiply" if "constant" in (first.op, last.op):
+            factor, other = (first, last) if first.op == "constant" else (last, first)
+            product = indexing.times(other, factor.value)
+            return product if indexing.is_bounded(product, LARGEST_INDEX) else None
+        case "less":
+            return indexing.below(first, last)
+        case "less_equal":
+            return indexing.below(first, indexing.plus(last, 1))
+        case "equal":
+            return indexing.same_index(first, last)
+    return None
+
+
+def _elementwise(op: str, arguments: list[Expression]) -> Expression:
+    match op:
+        case "not":
+            return logical_not(_condition(arguments[0]))
+        case "and":
+            return all_of(map(_condition, arguments))
+        case "or":
+            return arithmetic.either(*map(_condition, arguments))
+        case "where":
+            return where(_condition(arguments[0]), to_float(arguments[1]), to_float(arguments[2]))
+        case "power":
+            return arithmetic.power(*map(to_float, arguments))
+    return _whole_result(op, arguments) or apply(op, *map(to_float, arguments))
+
+
+class FunctionExpander:
+    """Subclasses say what the leaves are. Reductions stay nested in the result."""
+
+    def __init__(self, function: TracedFunction) -> None:
+        self.function = function
+        self.values: list[Expression] = []
+        self.depths: list[int] = []
+
+    def leaf(self, number: int, node: Node) -> Expression:
+        raise NotImplementedError
+
+    def window_axis(self, extent: int | str) -> WindowAxis:
+        return WindowAxis(cast(int, extent), constant(cast(int, extent)))
+
+    def axes(self, shape: WindowShape, prefix: str = "w") -> tuple[Expression, ...]:
+        extents = [self.window_axis(extent).extent for extent in shape]
+        return tuple(axis(f"{prefix}{number}", extent) for number, extent in enumerate(extents))
+
+    def expand(self) -> None:
+        for number, node in enumerate(self.function.nodes):
+            depth = max((self.depths[argument] for argument in node.arguments), default=0)
+            self.depths.append(depth + (node.op in WINDOW_REDUCTIONS))
+            self.values.append(self._value(number, node))
+
+    def _value(self, number: int, node: Node) -> Expression:
+        arguments = [self.values[argument] for argument in node.arguments]
+        shape = self.function.nodes[node.arguments[0]].shape if node.arguments else ()
+        value: Any = node.value
+        if node.op == "constant":
+            return constant(value if abs(value) <= LARGEST_INDEX else float(value))
+        if node.op in ELEMENTWISE:
+            return _elementwise(node.op, arguments)
+        if node.op in WINDOW_REDUCTIONS:
+            return self._reduction(node.op, to_float(arguments[0]), shape, self.depths[number])
+        if node.op == "size":
+            return self._count(shape)
+        if node.op == "take":
+            is_literal = self.function.nodes[node.arguments[1]].op == "constant"
+            return self._take(arguments[0], shape, value, arguments[1], is_literal)
+        if node.op == "slice":
+            position, start, step = value
+            moved = affine([(self.axes(node.shape)[position], step)], start)
+            return substitute(arguments[0], {self.axes(shape)[position]: moved})
+        return self.leaf(number, node)
+
+    def _count(self, shape: WindowShape) -> Expression:
+        counts = [self.window_axis(extent).count for extent in shape]
+        return arithmetic.multiply(*map(to_float, counts))
+
+    def _guard(self, shape: WindowShape, axes: Sequence[Expression]) -> Expression:
+        pairs = zip(axes, shape, strict=True)
+        return all_of(indexing.below(found, self.window_axis(n).count) for found, n in pairs)
+
+    def _reduction(self, op: str, window: Expression, shape: WindowShape, depth: int) -> Expression:
+        if not shape:
+            return ORIGIN if op == "argmax" else window
+        # A reduction inside another is shallower, so their axes never share a name.
+        axes = self.axes(shape, f"k{depth}_")
+        body = substitute(window, dict(zip(self.axes(shape), axes, strict=True)))
+        guard = self._guard(shape, axes)
+        has_any = self._guard(shape, [ORIGIN] * len(shape))
+        match op:
+            case "sum":
+                return arithmetic.total(axes, body, guard)
+            case "mean":
+                count = where(has_any, self._count(shape), ONE)
+                return arithmetic.divide(arithmetic.total(axes, body, guard), count)
+            case "max":
+                return where(has_any, arithmetic.largest(axes, body, guard))
+            case "min":
+                highest = arithmetic.largest(axes, arithmetic.negate(body), guard)
+                return where(has_any, arithmetic.negate(highest))
+            case "argmax":
+                return to_float(arithmetic.first_largest(axes, body, guard))
+        highest = arithmetic.largest(axes, body, guard)
+        shift = apply("stop_gradient", where(arithmetic.less(apply("abs", highest), inf), highest))
+        terms = arithmetic.total(axes, apply("exp", arithmetic.subtract(body, shift)), guard)
+        return where(has_any, arithmetic.add(shift, apply("log", terms)))
+
+    def _take(
+        self,
+        window: Expression,
+        shape: WindowShape,
+        position: int,
+        index: Expression,
+        literal: bool,
+    ) -> Expression:
+        along = self.window_axis(shape[position])
+        if literal:
+            whole = int(index.value)
+            index = indexing.plus(along.count, whole) if whole < 0 else constant(whole)
+        whole_index = index if index.kind is Kind.INT else arithmetic.to_int(to_float(index))
+        is_whole = TRUE
+        if whole_index is not index:
+            is_whole = apply("equal", to_float(whole_index), to_float(index))
+        inside = [indexing.nonnegative(whole_index), indexing.below(whole_index, along.count)]
+        good = all_of([is_whole, *inside])
+        if not (whole_index.positional and index.kind is Kind.INT):
+            last = indexing.plus(size(along.extent), -1)
+            whole_index = indexing.clamp(whole_index, last)
+        old = list(self.axes(shape))
+        taken = old.pop(position)
+        new = self.axes(shape[:position] + shape[position + 1 :])
+        result = substitute(
+            to_float(window), {taken: whole_index, **dict(zip(old, new, strict=True))}
+        )
+        if good is TRUE:
+            return result
+        # The check travels with the value, so that it is dropped or moved wherever that is.
+        return apply("checked", result, logical_not(good), to_float(index))

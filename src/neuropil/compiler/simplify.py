@@ -1,0 +1,132 @@
+"""Passes that remove work from a set of equations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from neuropil.compiler.differentiate import reachable
+from neuropil.ir.arithmetic import outermost, substitute
+from neuropil.ir.equations import (
+    FAULTS,
+    Equation,
+    Gate,
+    Mode,
+    Program,
+    Scan,
+    Stage,
+    Store,
+    equations_in,
+)
+from neuropil.ir.expression import FALSE, Expression, load, loads_in, walk
+from neuropil.ir.tensor import Kind, Role, Tensor
+
+
+def drop_gradient_marks(program: Program) -> Program:
+    """`surrogate` and `stop_gradient` have done their work once the gradients exist."""
+
+    def unmarked(found: Expression) -> Expression:
+        return found.arguments[0] if found.op in ("surrogate", "stop_gradient") else found
+
+    return replace(program, stages=tuple(e.rewritten(unmarked) for e in program.equations))
+
+
+def _is_alias(store: Store) -> bool:
+    value = store.value
+    if (
+        store.mode is not Mode.ASSIGN
+        or store.tensor.overwrites
+        or value.op not in ("load", "constant")
+    ):
+        return False
+    # A copy of something stored stays, since the original may be overwritten first.
+    is_stored = value.op == "load" and value.value.role is Role.STORED
+    return not is_stored and all(index.op in ("axis", "constant") for index in value.arguments)
+
+
+def inline_aliases(program: Program) -> Program:
+    """Reads of a tensor that only repeats a constant or another tensor go to the original."""
+    equations = program.equations
+    inlined: set[Tensor] = set()
+    while aliases := {
+        store.tensor: store
+        for equation in equations
+        for store in equation.stores
+        if store.tensor not in inlined and _is_alias(store)
+    }:
+
+        def resolved(found: Expression) -> Expression:
+            while found.op == "load" and (alias := aliases.get(found.value)):
+                found = substitute(
+                    alias.value, dict(zip(alias.index, found.arguments, strict=True))
+                )
+            return found
+
+        equations = [
+            e if aliases.keys().isdisjoint(e.reads) else e.rewritten(resolved) for e in equations
+        ]
+        inlined.update(aliases)
+    return replace(program, stages=tuple(equations))
+
+
+def prune(program: Program) -> Program:
+    """Keeps what reaches an output, a flag or something stored."""
+    stores = [s for e in program.equations for s in e.stores if s.value is not FALSE]
+    sources: dict[Tensor, list[Tensor]] = {}
+    for store in stores:
+        reads = [found.value for found in loads_in([store.value, *store.index])]
+        sources.setdefault(store.tensor, []).extend(reads)
+    results = [store.tensor for store in stores if store.tensor.overwrites]
+    needed = reachable([FAULTS, *results, *program.outputs.values()], sources)
+
+    def pruned(stages: Iterable[Stage]) -> Iterator[Stage]:
+        for stage in stages:
+            if isinstance(stage, Scan):
+                yield replace(stage, body=tuple(equations_in(pruned(stage.body))))
+            elif isinstance(stage, Gate):
+                yield stage
+            elif kept := tuple(
+                s for s in stage.stores if s.tensor in needed and s.value is not FALSE
+            ):
+                yield stage if kept == stage.stores else replace(stage, stores=kept)
+
+    inputs = {
+        port: tensor
+        for port, tensor in program.inputs.items()
+        if tensor in needed or port.kind == "carry"
+    }
+    return replace(program, stages=tuple(pruned(program.stages)), inputs=inputs)
+
+
+def hoist_settings(program: Program) -> Program:
+    """What depends on settings alone is computed once, by the only equation that runs in float64.
+
+    In float32, Adam's `1 - 0.999 ** n` would be wrong in its fifth digit.
+    """
+    stores: dict[Expression, Store] = {}
+    equations = []
+    for equation in program.equations:
+        if any(tensor.role is Role.SETTINGS for tensor in equation.reads):
+            parts = _settings_parts(equation)
+            for part in parts:
+                stores.setdefault(part, Store(Tensor("setting", (), part.kind), (), part))
+            equation = equation.rewritten(None, {part: load(stores[part].tensor) for part in parts})
+        equations.append(equation)
+    first = [Equation((), tuple(stores.values()))] if stores else []
+    return replace(program, stages=(*first, *equations))
+
+
+def _settings_parts(equation: Equation) -> list[Expression]:
+    uses_settings: dict[Expression, bool] = {}  # for the nodes that use nothing else
+    for found in walk(equation.roots):
+        if found.op == "constant" or (found.op == "load" and found.value.role is Role.SETTINGS):
+            uses_settings[found] = found.op == "load"
+        elif (
+            found.op != "load"
+            and found.arguments
+            and all(a in uses_settings for a in found.arguments)
+        ):
+            uses_settings[found] = any(uses_settings[argument] for argument in found.arguments)
+    return outermost(
+        equation.roots, lambda f: uses_settings.get(f, False) and f.kind is not Kind.BOOL
+    )

@@ -1,0 +1,177 @@
+"""Splits a neuron's expression into equations that have one reduction each, at the top.
+
+    y = relu(sum(k) w[f, k] * tanh(x[b, k]))     gives     t[b, k] = tanh(x[b, k])
+                                                           s[b, f] = sum(k) w[f, k] * t[b, k]
+                                                           y[b, f] = relu(s[b, f])
+
+Each part gets only the axes that it varies along, so what neurons have in common is computed once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from neuropil.ir.arithmetic import (
+    either,
+    first_largest,
+    largest,
+    logical_not,
+    outermost,
+    rewrite,
+    substitute,
+    where,
+)
+from neuropil.ir.equations import Equation, Store, define
+from neuropil.ir.expression import (
+    FALSE,
+    REDUCTIONS,
+    ROW,
+    STEP,
+    TRUE,
+    Expression,
+    axes_of,
+    load,
+    walk,
+)
+from neuropil.ir.indexing import all_of
+from neuropil.ir.tensor import Kind, Role, Size, Tensor
+
+_CHEAP = frozenset({"load", "constant", "add", "subtract", "multiply", "negate", "stop_gradient"})
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    owner: str
+    is_bad: Expression
+    index: Expression
+
+
+def ordered_axes(axes: Collection[Expression]) -> tuple[Expression, ...]:
+    """Rows, steps, then the rest by name. What has steps has rows."""
+    found = set(axes) | ({ROW} if STEP in axes else set())
+    return tuple(
+        sorted(
+            found, key=lambda a: (a is not ROW, a is not STEP, len(a.value[0]), a.value[0], a.high)
+        )
+    )
+
+
+def _conditions_of_use(root: Expression) -> dict[Expression, Expression]:
+    """For each node, the condition under which its value reaches `root`."""
+    used = {root: TRUE}
+    for current in reversed(walk([root])):
+        for position, argument in enumerate(current.arguments):
+            branch = TRUE
+            if position and (current.op == "where" or current.op in REDUCTIONS):
+                branch = current.arguments[0]
+                branch = logical_not(branch) if current.op == "where" and position == 2 else branch
+            used[argument] = either(used.get(argument, FALSE), all_of([used[current], branch]))
+    return used
+
+
+class Splitter:
+    """Collects the equations and index checks of one program."""
+
+    def __init__(self, real_step: Callable[[], Expression]) -> None:
+        self.real_step = real_step
+        self.equations: list[Equation] = []
+        self.checks: list[IndexCheck] = []
+        self._parts: dict[Expression, Expression] = {}
+        self._hoisted: dict[Expression, Tensor] = {}
+
+    def define(
+        self, tensor: Tensor, axes: tuple[Expression, ...], value: Expression, owner: str
+    ) -> None:
+        """After its end a sequence is zero, so that sums over steps need no mask."""
+        real = self.real_step() if STEP in axes else TRUE
+        used = _conditions_of_use(value)
+        conditional = any(used[found] is not TRUE for found in used if found.op in REDUCTIONS)
+
+        def separate(found: Expression) -> Expression:
+            if found.op == "checked":
+                return found.arguments[0]
+            return self._reduction(found, owner, conditional) if found.op in REDUCTIONS else found
+
+        for found, condition in used.items():
+            if found.op == "checked":
+                is_bad = all_of([real, condition, found.arguments[1]])
+                self.checks.append(
+                    IndexCheck(owner, *rewrite([is_bad, found.arguments[2]], separate))
+                )
+        (value,) = rewrite([value], separate)
+        if tensor.has_rows:
+            value = self._hoist(
+                value, owner, lambda part: ROW not in part.axes and _is_costly(part)
+            )
+        self.equations.append(define(tensor, axes, where(real, value)))
+
+    def _reduction(self, found: Expression, owner: str, conditional: bool) -> Expression:
+        if found in self._parts:
+            return self._parts[found]
+        axes, summed = ordered_axes(found.axes), found.value
+        shape = tuple(axis.extent for axis in axes)
+        guard, original = found.arguments[:2]
+        spread = {axis for axis in (*axes, *summed) if axis.high}
+        body = self._hoist(original, owner, lambda part: not spread <= part.axes)
+        if found.op == "sum":
+            results = {found: substitute(found, {original: body})}
+            # A sum is not zero after a sequence's end, and may not even be finite there.
+            sums = {part.value for part in self._parts.values() if STEP in part.axes}
+            conditional |= any(inner.op == "load" and inner.value in sums for inner in walk([body]))
+        else:  # the gradient of a maximum needs its position; an unused one is pruned
+            results = {
+                build(summed, original, guard): build(summed, body, guard)
+                for build in (largest, first_largest)
+            }
+        stores = []
+        for key, value in results.items():
+            stores.append(Store(Tensor(f"{owner}:{value.op}", shape, value.kind), axes, value))
+            self._parts[key] = stores[-1].element
+        self.equations.append(Equation(axes, tuple(stores), conditional))
+        return self._parts[found]
+
+    def _hoist(
+        self, root: Expression, owner: str, repeats: Callable[[Expression], bool]
+    ) -> Expression:
+        """Computes once, for each element of a source, a function of that element alone."""
+        reads = _sole_reads(root)
+
+        def wanted(found: Expression) -> bool:
+            return found.op != "load" and reads.get(found) is not None and repeats(found)
+
+        hoisted = {}
+        for part in outermost([root], wanted):
+            read = reads[part]
+            assert read is not None
+            source, axes = read.value, axes_of(read.value.shape)
+            inner = outermost([part], lambda found: found.op == "load")
+            value = substitute(part, {found: load(found.value, axes) for found in inner})
+            if value not in self._hoisted:
+                tensor = self._hoisted[value] = Tensor(
+                    f"{owner}:{part.op}", source.shape, like=source
+                )
+                real = self.real_step() if Size.STEPS in source.shape else TRUE
+                self.equations.append(define(tensor, axes, where(real, value)))
+            hoisted[part] = load(self._hoisted[value], read.arguments)
+        return substitute(root, hoisted)
+
+
+def _is_costly(part: Expression) -> bool:
+    return any(found.op not in _CHEAP for found in walk([part], lambda found: found.op != "load"))
+
+
+def _sole_reads(root: Expression) -> dict[Expression, Expression | None]:
+    """The floats made of constants and of loads with one index and shape, each with such a load."""
+    reads: dict[Expression, Expression | None] = {}
+    for found in walk([root], lambda found: found.op != "load"):
+        if found.op == "load":
+            if found.kind is Kind.FLOAT and found.value.role is not Role.SETTINGS:
+                reads[found] = found
+        elif found.op == "constant":
+            reads[found] = None
+        elif found.arguments and all(argument in reads for argument in found.arguments):
+            loads = [read for argument in found.arguments if (read := reads[argument])]
+            if len({(read.arguments, read.value.shape) for read in loads}) <= 1:
+                reads[found] = loads[0] if loads else None
+    return {found: read for found, read in reads.items() if found.kind is Kind.FLOAT}

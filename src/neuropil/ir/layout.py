@@ -1,0 +1,110 @@
+"""Where each element of a tensor lies in memory.
+
+A dimension may be cut into blocks. The blocks are ordered like any other dimension, and the
+positions within them come last, those of the `lane` dimension very last. With 16 rows to a block,
+an image is `[row // 16][y][x][channel][row % 16]`; a filter bank is `[f // 8][u][v][c][f % 8]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from neuropil.ir.expression import ORIGIN, Expression
+from neuropil.ir.indexing import affine, floor_divide, modulo, plus, times_size
+from neuropil.ir.tensor import Array, Extent, Size, concrete_shape
+
+_CONFLICTING = 256
+"""Strides that are multiples of this many elements would all fall into a few sets of the cache."""
+_SKEW = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[Extent, ...]
+    order: tuple[int, ...]
+    """The static dimensions, outermost first. Rows and steps come before them."""
+    blocks: tuple[int, ...]
+    lane: int | None
+    plain: bool = False
+    """In C order with no gaps, as a user's array is. A vector read may run over its end."""
+    one_step: bool = False
+    """Each step takes the place of the one before."""
+
+    @cached_property
+    def _strides(self) -> tuple[list[int], list[int], int]:
+        """Between blocks and within them, by dimension; and the size of all that is static."""
+        outer, inner = [0] * len(self.shape), [0] * len(self.shape)
+        stride = 1
+        for dimension in sorted(range(len(self.shape)), key=lambda d: d != self.lane):
+            inner[dimension] = stride
+            stride *= self.blocks[dimension]
+        for dimension in reversed(self.order):
+            outer[dimension] = stride
+            stride *= -(-cast(int, self.shape[dimension]) // self.blocks[dimension])
+            if stride % _CONFLICTING == 0 and stride != outer[dimension] and not self.plain:
+                stride += _SKEW
+        return outer, inner, stride
+
+    def strides(self, steps: int) -> list[int]:
+        """Between the blocks of each dimension."""
+        outer, _, static = self._strides
+        kept = steps if self._keeps_steps else 1
+        leading = {Size.ROWS: static * kept, Size.STEPS: static * self._keeps_steps}
+        return [
+            leading[n] if isinstance(n, Size) else s for n, s in zip(self.shape, outer, strict=True)
+        ]
+
+    @property
+    def _keeps_steps(self) -> bool:
+        return Size.STEPS in self.shape and not self.one_step
+
+    def elements(self, rows: int, steps: int) -> int:
+        if Size.ROWS not in self.shape:
+            return self._strides[2]
+        return -(-rows // self.blocks[0]) * self.strides(steps)[0]
+
+    def address(self, index: Sequence[Expression]) -> Expression:
+        outer, inner, static = self._strides
+        leading = floor_divide(index[0], self.blocks[0]) if Size.ROWS in self.shape else ORIGIN
+        if self._keeps_steps:
+            leading = plus(times_size(leading, Size.STEPS), index[1])
+        parts = [(floor_divide(index[d], self.blocks[d]), outer[d]) for d in self.order]
+        parts += [(modulo(i, n), s) for i, n, s in zip(index, self.blocks, inner, strict=True)]
+        return affine([(leading, static), *parts])
+
+    def _pieces(self, memory: Array, values: Array, steps: int) -> list[tuple[Array, Array]]:
+        """Matching views of both: the whole blocks of the lane dimension, and the rest of it."""
+        strides = [stride * memory.itemsize for stride in self.strides(steps)]
+        if self.lane is None or self.blocks[self.lane] == 1:
+            return [(as_strided(memory, values.shape, strides), values)]
+        lane, block = self.lane, self.blocks[self.lane]
+        values = np.moveaxis(values, lane, -1)
+        strides = [*strides[:lane], *strides[lane + 1 :], strides[lane], memory.itemsize]
+        whole, rest = divmod(values.shape[-1], block)
+        blocked = as_strided(memory, (*values.shape[:-1], whole + bool(rest), block), strides)
+        head = values[..., : whole * block].reshape(*values.shape[:-1], whole, block)
+        pieces = [(blocked[..., :whole, :], head)]
+        return [*pieces, (blocked[..., whole, :rest], values[..., -rest:])] if rest else pieces
+
+    def pack(self, values: Array, memory: Array, rows: int = 1, steps: int = 1) -> None:
+        """For layouts with at most one blocked dimension, as `unpack` is."""
+        values = np.broadcast_to(values, concrete_shape(self.shape, rows, steps))
+        for inside, outside in self._pieces(memory, values, steps):
+            inside[...] = outside
+
+    def unpack(self, memory: Array, rows: int = 1, steps: int = 1) -> Array:
+        values = np.empty(concrete_shape(self.shape, rows, steps), memory.dtype)
+        for inside, outside in self._pieces(memory, values, steps):
+            outside[...] = inside
+        return values
+
+
+def plain_layout(shape: tuple[Extent, ...]) -> Layout:
+    order = tuple(d for d, extent in enumerate(shape) if isinstance(extent, int))
+    return Layout(shape, order, (1,) * len(shape), len(shape) - 1 if shape else None, plain=True)

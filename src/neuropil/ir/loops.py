@@ -1,0 +1,131 @@
+"""Loops: one kernel, tiled and vectorised, in static single assignment.
+
+    statement  Loop(variable, start, stop, body, carried) | Read(variable, tensor, address)
+               | Write([(tensor, address, value)], condition)
+
+An expression is a vector if it depends on the `lane` axis. Beside the operations of equations there
+are `read[tensor](address)`, of memory that no other point of the kernel writes; `fused`, for
+`a * b + c`; `sum[lane]`; `any`; `column[n](vectors...)`, a row of their transpose; and the pieces
+of a float (`round`, `two_to`, `exponent`, `mantissa`).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from neuropil.errors import CompilerError
+from neuropil.ir.expression import STEP, TRUE, Expression, axis, walk
+from neuropil.ir.printing import indent, show_expressions
+from neuropil.ir.tensor import Size, Tensor
+
+FIRST_TASK, END_TASK = axis("first_task", Size.ROWS), axis("end_task", Size.ROWS)
+"""A kernel's arguments, with `STEP` inside a scan."""
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A value that passes from one round of a loop to the next."""
+
+    current: Expression
+    initial: Expression
+    following: Expression
+    result: Expression
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: Expression
+    start: Expression
+    stop: Expression
+    body: tuple[Statement, ...]
+    carried: tuple[Carried, ...] = ()
+
+
+@dataclass(frozen=True)
+class Read:
+    """Of memory that the kernel itself changes, and so in its place among the writes."""
+
+    variable: Expression
+    tensor: Tensor
+    address: Expression
+
+
+@dataclass(frozen=True)
+class Write:
+    """All values are computed before any is written."""
+
+    items: tuple[tuple[Tensor, Expression, Expression], ...]
+    condition: Expression = TRUE
+
+
+Statement = Loop | Read | Write
+
+
+@dataclass(frozen=True)
+class Loops:
+    body: tuple[Statement, ...]
+    lane: Expression
+    scratch: Tensor | None
+    """Partial sums, on the stack of the thread that runs a task."""
+
+
+def show_statements(statements: Iterable[Statement]) -> list[str]:
+    lines = []
+    for statement in statements:
+        if isinstance(statement, Loop):
+            parts = [
+                p for c in statement.carried for p in (c.current, c.initial, c.following, c.result)
+            ]
+            named, text = show_expressions(
+                [statement.variable, statement.start, statement.stop, *parts]
+            )
+            carried = [text[n : n + 4] for n in range(3, len(text), 4)]
+            lines += [
+                *named,
+                "for {} in [{}, {}):".format(*text),
+                *indent(show_statements(statement.body)),
+            ]
+            lines += indent("{} = first {}, then {}; at last {}".format(*c) for c in carried)
+        elif isinstance(statement, Read):
+            named, text = show_expressions([statement.variable, statement.address])
+            lines += [*named, f"{text[0]} = {statement.tensor.name}[{text[1]}]"]
+        else:
+            named, text = show_expressions(
+                [statement.condition, *[p for i in statement.items for p in i[1:]]]
+            )
+            prefix = "" if statement.condition is TRUE else f"if {text[0]}: "
+            items = zip(statement.items, text[1::2], text[2::2], strict=True)
+            lines += named + [
+                f"{prefix}{item[0].name}[{at}] = {value}" for item, at, value in items
+            ]
+    return lines
+
+
+def verify_loops(loops: Loops) -> None:
+    """Every variable is bound where it is used, and loop bounds and conditions are scalars."""
+
+    def check(roots: list[Expression], bound: set[Expression], scalar: bool = False) -> None:
+        for found in walk(roots, lambda found: found not in bound):
+            if (found.op in ("axis", "variable") and found not in bound) or found.op == "load":
+                raise CompilerError(f"broken rule: {found!r} is bound in its loops")
+        if scalar and any(loops.lane in root.axes for root in roots):
+            raise CompilerError("broken rule: control flow is the same in all lanes")
+
+    def visit(statements: Iterable[Statement], bound: set[Expression]) -> set[Expression]:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                check([statement.start, statement.stop], bound, scalar=True)
+                check([carried.initial for carried in statement.carried], bound)
+                own = {statement.variable, *[carried.current for carried in statement.carried]}
+                check([c.following for c in statement.carried], visit(statement.body, bound | own))
+                bound = bound | {carried.result for carried in statement.carried}
+            elif isinstance(statement, Read):
+                check([statement.address], bound)
+                bound = bound | {statement.variable}
+            else:
+                check([statement.condition], bound, scalar=True)
+                check([part for item in statement.items for part in item[1:]], bound)
+        return bound
+
+    visit(loops.body, {loops.lane, FIRST_TASK, END_TASK, STEP})
