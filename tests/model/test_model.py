@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -103,6 +106,14 @@ def test_a_value_is_a_copy_and_can_be_assigned():
     assert model.predict(labelled(1)[0]).tolist() == [[2, 3, 4]]
     with pytest.raises(nl.DataError, match=r"'logits.bias' needs the shape \(3,\)"):
         model.params["logits.bias"].value = [1, 2]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_has_weights_of_its_own(duplicate):
+    model, (x, _) = nl.Model(classifier(), seed=2), labelled()
+    other, expected = duplicate(model), model.predict(x)
+    model.params["logits.bias"].value = 9
+    np.testing.assert_array_equal(other.predict(x), expected)
 
 
 def test_a_state_dict_loads_whole_or_not_at_all():

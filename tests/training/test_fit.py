@@ -124,6 +124,14 @@ def test_a_generator_cannot_give_two_epochs():
     assert (trainer.epoch, trainer.iteration) == (1, 4)
 
 
+def test_a_generator_goes_on_after_its_bad_batch():
+    trainer, source = new_trainer(), iter([*BATCHES[:2], (DATA[0], DATA[1] + 9), *BATCHES[2:]])
+    with pytest.raises(nl.DataError, match="batch 2: input 'label'"):
+        trainer.fit(source)
+    trainer.fit(source)
+    assert (trainer.epoch, trainer.iteration) == (1, 4)
+
+
 def test_an_iterable_too_short_for_the_place_reached():
     trainer = new_trainer()
     trainer.fit(iter(BATCHES), max_steps=3)

@@ -120,6 +120,15 @@ def test_a_parameter_that_the_loss_does_not_need_is_not_decayed():
     np.testing.assert_array_equal(model.params["aside.weight"].value, before)
 
 
+def test_with_everything_frozen_a_step_only_reports_the_loss():
+    trainer, data = nl.Trainer(nl.Model(regressor()), optim.Adam()), labelled(8)
+    trainer.model.freeze("*")
+    before = trainer.model.state_dict()
+    assert trainer.step(data) == pytest.approx(trainer.test(data)["loss"])
+    trainer.apply({"line.bias": [1.0]})
+    assert_same_bits(trainer.model.state_dict(), before)
+
+
 def test_l1l2_loss():
     model = nl.Model(regressor())
     model.load_state_dict({"line.weight": [[1, -2, 0, 0, 2]], "line.bias": [-4]})

@@ -63,7 +63,8 @@ class Engine:
     def __init__(
         self, net: TracedNet, seed: int, dtype: np.dtype[Any], device: str, threads: int | None
     ) -> None:
-        self.net, self.seed, self.dtype, self.device_name = net, seed, dtype, device
+        self.net, self.seed, self.dtype = net, seed, dtype
+        self.device_name, self.threads = device, threads
         self.inputs = tuple(e for e in net.ensembles.values() if e.function is None)
         self.readable = graph.readable(net)
         check_fits(sum(prod(p.shape) for p in net.parameters.values()) * dtype.itemsize)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -149,6 +151,19 @@ class Model:
 
         threads = whole_or_none("threads", threads)
         return cls._around(saving.engine_from(read_snapshot(path), path, device, threads))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`copy.deepcopy` and `pickle` go by way of a snapshot, as native code cannot be copied."""
+        with TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "model"))
+            contents = path.read_bytes()
+        return self._from_bytes, (contents, self._engine.device_name, self._engine.threads)
+
+    @classmethod
+    def _from_bytes(cls, contents: bytes, device: str, threads: int | None) -> Self:
+        with TemporaryDirectory() as folder:
+            (path := Path(folder, "model")).write_bytes(contents)
+            return cls.load(path, device=device, threads=threads)
 
     def __repr__(self) -> str:
         engine = self._engine

@@ -90,16 +90,7 @@ class IterableFeed:
                     "another call of fit begins the epoch anew"
                 )
             place.reading = reading
-        while True:
-            try:
-                if not reading.ahead:
-                    reading.ahead.extend(islice(reading.iterator, 1))
-                if not reading.ahead:
-                    break
-                batch = self._checked(place.batches, reading.ahead[0])
-            except BaseException:
-                place.reading = None  # an iterator that has raised cannot be trusted to go on
-                raise
+        while (batch := self._next(reading, place)) is not None:
             number = place.batches
             try:
                 yield batch
@@ -112,6 +103,18 @@ class IterableFeed:
                 "the iterable gave no batches. A generator can be read only once: for more than "
                 "one epoch, pass a list, or an object whose __iter__ starts again"
             )
+
+    def _next(self, reading: _Reading, place: Place) -> Batch | None:
+        try:
+            if not reading.ahead:
+                reading.ahead.extend(islice(reading.iterator, 1))
+            return self._checked(place.batches, reading.ahead[0]) if reading.ahead else None
+        except BaseException as error:
+            if reading.iterator is not self._source:
+                place.reading = None  # it is read again, since the user may have mended it
+            elif isinstance(error, DataError):
+                reading.ahead.clear()  # a generator can only go on, with the batch after
+            raise
 
     def _checked(self, number: int, given: Data) -> Batch:
         try:
