@@ -58,6 +58,18 @@ def test_predict_gives_any_ensembles_and_its_arrays_are_the_callers():
     assert model.predict(x[:0]).shape == (0, 3)
 
 
+def test_a_call_like_the_last_one_is_still_checked():
+    net = nl.Net()
+    layers.embedding(net.add_input("ids", (), sequence=True, classes=4), 2, name="table")
+    model, ids = nl.Model(net), np.array([[0, 1, 2], [3, 2, 1]])
+    [table] = model.state_dict().values()
+    for given in (ids, ids[::-1], ids[:, :2], ids[:, 1:]):
+        np.testing.assert_array_equal(model.predict(given), table[given])
+    for bad in (ids[:, 1:] + 2, ids[:, 1:] - 2):
+        with pytest.raises(nl.DataError, match="'ids' has the value"):
+            model.predict(bad)
+
+
 @pytest.mark.parametrize("batch_size", [1, 7, 64])
 def test_the_batch_size_changes_no_result(batch_size):
     model, data = nl.Model(classifier(dropout=0.5)), labelled()

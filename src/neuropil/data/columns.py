@@ -80,7 +80,7 @@ def make_column(value: object, ensemble: TracedEnsemble) -> Column:
 
 def as_numbers(value: Any, label: str) -> Any:
     """An array of real numbers. What is streamed stays as it is."""
-    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
         raise DataError(f"{label} has masked values: fill them first")
     try:
         array = value if _is_streamed(value) else np.asarray(value)

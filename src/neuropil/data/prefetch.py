@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
 import numpy as np
@@ -31,6 +30,8 @@ def prefetched(
     columns: Mapping[str, Streamed], batch_size: int, shuffle: Shuffle, start: int
 ) -> Generator[Group]:
     """Whole batches, many at a time. A group is valid until the next one is asked for."""
+    from concurrent.futures import ThreadPoolExecutor  # slow to import
+
     count = len(next(iter(columns.values())))
     row_bytes = sum(prod(c.shape[1:]) * c.source.dtype.itemsize for c in columns.values())
     block_rows = _block_rows(max(columns.values(), key=lambda c: prod(c.shape[1:])), row_bytes)

@@ -27,6 +27,8 @@ class BatchReader:
         if self._last is None:
             return None
         form, count, expected, like = self._last
+        if data.__class__ is np.ndarray:
+            data = (data,)
         if data.__class__ is not form or len(data) != count:
             return None
         inputs = like.inputs.copy()
@@ -47,12 +49,16 @@ class BatchReader:
 
     def read(self, data: Data, needs: Needs) -> Batch:
         batch = Dataset(data, needs).whole()
-        self._last = None
-        if type(data) in (tuple, dict):
-            self._remember(data, needs, batch)
+        self.remember(data, needs, batch)
         return batch
 
-    def _remember(self, data: Data, needs: Needs, batch: Batch) -> None:
+    def remember(self, data: Data, needs: Needs, batch: Batch) -> None:
+        """`batch` is all of `data`, which has passed the checks."""
+        self._last = None
+        if type(data) is np.ndarray:
+            data = (data,)
+        elif type(data) not in (tuple, dict):
+            return
         positions = name_arrays(data if type(data) is dict else tuple(range(len(data))), needs)
         expected: list[_Expected] = []
         for ensemble in needs.used:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from neuropil.backends import open_device
-from neuropil.backends.limits import check_fits
 from neuropil.backends.protocol import Executable, Storage
 from neuropil.data.batch import Batch
 from neuropil.data.forms import Needs
@@ -63,6 +62,8 @@ class Engine:
     def __init__(
         self, net: TracedNet, seed: int, dtype: np.dtype[Any], device: str, threads: int | None
     ) -> None:
+        from neuropil.backends.limits import check_fits  # slow to import
+
         self.net, self.seed, self.dtype = net, seed, dtype
         self.device_name, self.threads = device, threads
         self.inputs = tuple(e for e in net.ensembles.values() if e.function is None)

@@ -1,4 +1,4 @@
-"""The runs that change nothing: predictions, tests and gradients."""
+"""Tests and gradients, and what all runs that change nothing have in common."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from math import prod
 from typing import Any
-
-import numpy as np
 
 from neuropil.data.batch import Batch
 from neuropil.data.dataset import Dataset
@@ -28,34 +26,6 @@ BATCH_BYTES = 64 << 20
 LEAST_ROWS, MOST_ROWS = 8, 256
 
 
-def predict(
-    engine: Engine, data: Data, output: Names | None, batch_size: int | None, phase: Phase
-) -> Any:
-    names = output_names(engine, output)
-    request = Request(_checked_phase(phase), values=names)
-    if is_iterable_of_batches(data, engine.inputs) and not isinstance(data, list):
-        raise DataError("predict takes arrays, not an iterable of batches: call it for each batch")
-    compiled, dataset, size = _prepare(engine, request, data, batch_size)
-    results: dict[str, Any] = {}
-    for name in names:
-        ensemble = engine.readable[name]
-        shape = (dataset.count, *[dataset.steps] * ensemble.sequence, *ensemble.shape)
-        as_list = ensemble.sequence and dataset.ragged
-        results[name] = [] if as_list else np.empty(shape, engine.dtype)
-    with closing(dataset.batches(size)) as batches:
-        for batch in batches:
-            first = batch.row_numbers[0]
-            with engine.lock:
-                run_checked(engine, compiled, batch)
-                for name, result in results.items():
-                    values = compiled.executable.read(Port("value", name))
-                    if isinstance(result, list):
-                        result += batch.trimmed(values)
-                    else:
-                        result[first : first + batch.rows] = values
-    return as_asked(results, output)
-
-
 def test(engine: Engine, data: Data, batch_size: int | None) -> dict[str, float]:
     totals = Totals(engine.net, "test")
     with closing(test_batches(engine, data, batch_size)) as batches:
@@ -73,7 +43,7 @@ def test_batches(
         graph.require_loss(engine.net, "test")
     request = Request("test", loss=True, metrics=True)
     if not is_iterable_of_batches(data, engine.inputs):
-        compiled, dataset, size = _prepare(engine, request, data, batch_size)
+        compiled, dataset, size = prepare(engine, request, data, batch_size)
         dataset.require_examples()
         with closing(dataset.batches(size)) as batches:
             yield from ((compiled, batch) for batch in batches)
@@ -96,7 +66,7 @@ def test_batches(
 def gradients(
     engine: Engine, data: Data, wrt: Names | None, of: str | Ensemble | None, phase: Phase
 ) -> tuple[float, dict[str, Any]]:
-    net, phase = engine.net, _checked_phase(phase)
+    net, phase = engine.net, checked_phase(phase)
     if of is None:
         graph.require_loss(net, phase)
     else:
@@ -147,13 +117,13 @@ def _known_names(given: Names, known: Mapping[str, object], kind: str) -> tuple[
     return tuple(dict.fromkeys(names))
 
 
-def _checked_phase(phase: Phase) -> Phase:
+def checked_phase(phase: Phase) -> Phase:
     if phase not in ("train", "test"):
         raise ValueError(f"phase must be 'train' or 'test', not {phase!r}")
     return phase
 
 
-def _prepare(
+def prepare(
     engine: Engine, request: Request, data: Data, batch_size: int | None
 ) -> tuple[Compiled, Dataset, int]:
     """One program serves the whole call, its short last batch included."""

@@ -22,6 +22,7 @@ from neuropil.model.checks import whole, whole_or_none
 from neuropil.model.engine import Engine
 from neuropil.model.evaluation import Names
 from neuropil.model.params import Param, load_arrays, set_frozen
+from neuropil.model.prediction import Predictor
 from neuropil.model.stream import Stream
 from neuropil.optim import Optimizer
 
@@ -53,7 +54,7 @@ class Model:
         self._adopt(engine)
 
     def _adopt(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._predictor = engine, Predictor(engine)
         names = [name for name, found in engine.net.parameters.items() if not found.statistic]
         self._params = MappingProxyType({name: Param(engine, name) for name in names})
 
@@ -80,7 +81,7 @@ class Model:
 
         A list of names gives a dict. Only the inputs that the output depends on are needed.
         """
-        return evaluation.predict(self._engine, data, output, batch_size, phase)
+        return self._predictor.predict(data, output, batch_size, phase)
 
     def test(self, data: Data, *, batch_size: int | None = None) -> dict[str, float]:
         """`"loss"` and the metrics over all of the data, in the test phase."""

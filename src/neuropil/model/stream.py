@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from neuropil.data.batch import LENGTHS
-from neuropil.data.dataset import Dataset
+from neuropil.data.batch import LENGTHS, Batch
 from neuropil.data.forms import Data, Needs, name_arrays
+from neuropil.data.reader import BatchReader
 from neuropil.errors import DataError
 from neuropil.ir.request import Port, Request
 from neuropil.ir.tensor import Array
 from neuropil.model import graph
-from neuropil.model.engine import Engine
+from neuropil.model.engine import Compiled, Engine
 from neuropil.model.evaluation import Names, as_asked, output_names, run_checked
 
 
@@ -25,7 +25,7 @@ class Stream:
         self._engine = engine
         # One step of a sequence input looks like an input that is no sequence.
         self._inputs = tuple(replace(ensemble, sequence=False) for ensemble in engine.inputs)
-        self._needs: dict[tuple[str, ...], Needs] = {}
+        self._latest: dict[tuple[str, ...], tuple[Compiled, BatchReader]] = {}
         self._remembering: dict[str, set[str]] = {}
         """The states, and ensembles with a delay, that can be streamed; and the inputs of each."""
         for name, ensemble in engine.readable.items():
@@ -43,23 +43,15 @@ class Stream:
     def step(self, data: Data, output: Names | None = None) -> Any:
         """As `predict`, for one step: arrays are `(examples, ...)`, with no axis of steps."""
         engine, names = self._engine, output_names(self._engine, output)
-        needs = self._needs_of(names)
-        named = name_arrays(data, needs)
-        used = tuple(ensemble for ensemble in self._inputs if ensemble.name in named)
-        batch = Dataset(named, replace(needs, used=used)).whole()
+        compiled, batch = self._read(data, names)
         if self._steps and batch.rows != self._rows:
             raise DataError(
                 f"the stream holds the state of {self._rows} examples, but the data has "
                 f"{batch.rows}: call reset() to begin new sequences"
             )
-        # Every state moves on, asked for or not, so that a later step may ask for it.
-        others = [name for name, inputs in self._remembering.items() if inputs <= named.keys()]
-        values = tuple(dict.fromkeys([*others, *names]))
-        compiled = engine.program(Request(values=values, carried=True), batch.rows)
-        for ensemble in used:
-            if engine.net.ensembles[ensemble.name].sequence:
-                port = Port("data", ensemble.name)
-                batch.inputs[port] = batch.inputs[port][:, None]
+        for port, values in batch.inputs.items():
+            if engine.net.ensembles[port.name].sequence:
+                batch.inputs[port] = values[:, None]
         batch.inputs[LENGTHS] = np.ones(batch.rows, np.int32)
         with engine.lock:
             batch.inputs |= compiled.carry_in(batch.rows, self._carry)
@@ -72,11 +64,21 @@ class Stream:
                 results[name] = results[name][:, 0]
         return as_asked(results, output)
 
-    def _needs_of(self, names: tuple[str, ...]) -> Needs:
-        if names not in self._needs:
-            net, readable = self._engine.net, self._engine.readable
-            sources = graph.upstream(net, [readable[name].name for name in names])
-            graph.refuse_all_steps(sources, "a stream")
-            used = tuple(e for e in self._inputs if net.ensembles[e.name] in sources)
-            self._needs[names] = Needs(self._inputs, used)
-        return self._needs[names]
+    def _read(self, data: Data, names: tuple[str, ...]) -> tuple[Compiled, Batch]:
+        if names in self._latest:
+            compiled, reader = self._latest[names]
+            if batch := reader.recognise(data):
+                return compiled, batch
+        engine = self._engine
+        sources = graph.upstream(engine.net, [engine.readable[name].name for name in names])
+        graph.refuse_all_steps(sources, "a stream")
+        needed = tuple(e for e in self._inputs if engine.net.ensembles[e.name] in sources)
+        given = name_arrays(data, Needs(self._inputs, needed)).keys()
+        reader, used = BatchReader(), tuple(e for e in self._inputs if e.name in given)
+        batch = reader.read(data, Needs(self._inputs, used))
+        # Every state moves on, asked for or not, so that a later step may ask for it.
+        others = [name for name, inputs in self._remembering.items() if inputs <= given]
+        request = Request(values=tuple(dict.fromkeys([*others, *names])), carried=True)
+        compiled = engine.program(request, batch.rows)
+        self._latest[names] = (compiled, reader)
+        return compiled, batch

@@ -1,0 +1,76 @@
+"""Predictions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from neuropil.data.dataset import Dataset
+from neuropil.data.forms import Data, is_iterable_of_batches
+from neuropil.data.reader import BatchReader
+from neuropil.errors import DataError
+from neuropil.ir.request import Port, Request
+from neuropil.ir.traced import Phase
+from neuropil.model.engine import Compiled, Engine
+from neuropil.model.evaluation import (
+    Names,
+    as_asked,
+    checked_phase,
+    output_names,
+    prepare,
+    run_checked,
+)
+
+
+class Predictor:
+    """It remembers the last call that was one batch, so that another like it needs no set-up."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._latest: tuple[Hashable, Compiled, BatchReader] | None = None
+
+    def predict(
+        self, data: Data, output: Names | None, batch_size: int | None, phase: Phase
+    ) -> Any:
+        engine, latest = self._engine, self._latest
+        names = output_names(engine, output)
+        key = (names, batch_size, phase)
+        if latest is not None and latest[0] == key and (batch := latest[2].recognise(data)):
+            with engine.lock:
+                run_checked(engine, latest[1], batch)
+                read = latest[1].executable.read
+                return as_asked({name: read(Port("value", name)) for name in names}, output)
+
+        if is_iterable_of_batches(data, engine.inputs) and not isinstance(data, list):
+            raise DataError(
+                "predict takes arrays, not an iterable of batches: call it for each one"
+            )
+        request = Request(checked_phase(phase), values=names)
+        compiled, dataset, size = prepare(engine, request, data, batch_size)
+        results = {name: self._room_for(name, dataset) for name in names}
+        with closing(dataset.batches(size)) as batches:
+            for batch in batches:
+                first = batch.row_numbers[0]
+                with engine.lock:
+                    run_checked(engine, compiled, batch)
+                    for name, result in results.items():
+                        values = compiled.executable.read(Port("value", name))
+                        if isinstance(result, list):
+                            result += batch.trimmed(values)
+                        else:
+                            result[first : first + batch.rows] = values
+                if batch.rows == dataset.count:
+                    reader = BatchReader()
+                    reader.remember(data, compiled.needs, batch)
+                    self._latest = (key, compiled, reader)
+        return as_asked(results, output)
+
+    def _room_for(self, name: str, dataset: Dataset) -> Any:
+        ensemble = self._engine.readable[name]
+        if ensemble.sequence and dataset.ragged:
+            return []
+        shape = (dataset.count, *[dataset.steps] * ensemble.sequence, *ensemble.shape)
+        return np.empty(shape, self._engine.dtype)
