@@ -40,6 +40,8 @@ class Definition:
     def next_argument(self, to: str | None, fed: Collection[str], name: str) -> str:
         """The argument that a new connection feeds."""
         free = [argument for argument in self.arguments if argument not in fed]
+        if to is None and self.variadic is not None:  # as in a call, *xs comes before keywords
+            free = [a for a in free if self.arguments[a].kind is not inspect.Parameter.KEYWORD_ONLY]
         if to in free or (to is None and free):
             return to or free[0]
         if self.variadic is not None and to in (None, self.variadic):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from math import prod
 from types import MappingProxyType
 
@@ -176,10 +176,13 @@ class Net:
             raise fault(f"the name {name!r} is taken, so a metric cannot have it")
         self._metrics[name] = Ratio(*self._ratio_names(ensemble, divide_by))
 
-    @contextmanager
-    def subgroup(self, number: int) -> Iterator[None]:
+    def subgroup(self, number: int) -> AbstractContextManager[None]:
         """Ensembles added inside belong to this part, from 0, under model parallelism."""
-        outer, self._subgroup = self._subgroup, whole_number(number, "a subgroup", least=0)
+        return self._in_subgroup(whole_number(number, "a subgroup", least=0))
+
+    @contextmanager
+    def _in_subgroup(self, number: int) -> Iterator[None]:
+        outer, self._subgroup = self._subgroup, number
         try:
             yield
         finally:
