@@ -1,0 +1,58 @@
+"""Runs the examples, the longer ones on small data of their own."""
+
+import gzip
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run_example(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def last_percentage(output):
+    return float(re.findall(r"([\d.]+)%", output)[-1])
+
+
+def test_digits(run):
+    assert last_percentage(run("digits.py")) >= 97
+
+
+def test_fashion_mnist_reads_a_folder(run, tmp_path):
+    labels = np.arange(640, dtype=np.uint8) % 10
+    images = np.zeros((640, 28, 28), np.uint8)
+    images[range(640), 2 * labels] = 255
+    for part in ("train", "t10k"):
+        for kind, array in ("images-idx3", images), ("labels-idx1", labels):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (tmp_path / f"{part}-{kind}-ubyte.gz").write_bytes(
+                gzip.compress(header + array.tobytes())
+            )
+    assert last_percentage(run("fashion_mnist.py", tmp_path, "--epochs", 3)) == 100
+
+
+def test_characters_learns_a_text_by_heart(run, tmp_path):
+    (tmp_path / "text.txt").write_text("zwölf Boxkämpfer jagen Viktor. " * 1500, encoding="utf-8")
+    assert "Viktor. zwölf Boxkämpfer" in run("characters.py", "text.txt", "--units", 48)
+
+
+def test_spiking(run, tmp_path):
+    assert last_percentage(run("spiking.py", "--epochs", 10)) > 80
+    assert (tmp_path / "raster.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_circuit(run):
+    assert last_percentage(run("circuit.py")) > 95
