@@ -6,6 +6,7 @@ from functools import partial
 
 from neuropil.compiler.differentiate import differentiate
 from neuropil.compiler.expand import Expansion
+from neuropil.compiler.simplify import take_maxima_first
 from neuropil.compiler.split import IndexCheck, ordered_axes
 from neuropil.compiler.update import next_value_of, norm_equations, update_equation
 from neuropil.errors import NetError
@@ -42,7 +43,7 @@ def assemble(net: TracedNet, request: Request) -> Program:
     wanted = {name: _differentiable(expansion, name) for name in request.gradients}
     statistics = _next_statistics(expansion)
     expansion.define_all([*outputs.values(), *wanted.values(), *statistics.values()])
-    equations = list(expansion.splitter.equations)
+    equations = take_maxima_first(expansion.splitter.equations, wanted.values())
 
     weights = {name: expansion.parameter(name) for name, _ in request.rules}
     gradients: dict[Tensor, Tensor] = {}

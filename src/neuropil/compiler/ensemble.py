@@ -156,11 +156,11 @@ class EnsembleExpander(FunctionExpander):
     def _window(self, connection: TracedConnection) -> Expression:
         expansion = self.expansion
         source = expansion.net.ensembles[connection.source]
-        tensor = expansion.values(source.name)
+        tensor = expansion.source(source.name)
         if connection.delay:
             tensor = expansion.delayed(tensor, connection.delay)
         window = list(self.axes(connection.window))
-        example = [ROW, STEP][: 1 + (Size.STEPS in tensor.shape)]
+        example = [ROW, STEP][: len(tensor.shape) - len(source.shape)]
         if connection.all_steps:
             if expansion.request.carried:
                 raise NetError(

@@ -28,6 +28,8 @@ class Expansion:
         self.fixed_steps: int | None = None
         self.splitter = Splitter(self.real_step)
         self._values: dict[str, Tensor] = {}
+        self._rowless = _same_for_all_examples(net, request)
+        self._sources: dict[str, Tensor] = {}
         self._states: dict[tuple[str, str], Tensor] = {}
         self._delayed: dict[tuple[Tensor, int], Tensor] = {}
         self._expanders: dict[str, EnsembleExpander] = {}
@@ -103,6 +105,17 @@ class Expansion:
             self._values[name] = self._new_values(name)
         return self._values[name]
 
+    def source(self, name: str) -> Tensor:
+        """What a connection reads. An ensemble that is the same for all examples has no rows."""
+        if name not in self._rowless:
+            return self.values(name)
+        if name not in self._sources:
+            ensemble = self.net.ensembles[name]
+            self._sources[name] = self.later(
+                name, ensemble.shape, lambda: self.expander(ensemble).result()
+            )
+        return self._sources[name]
+
     def _new_values(self, name: str) -> Tensor:
         if name not in self.net.ensembles:
             owner, _, field = name.rpartition(".")
@@ -145,13 +158,13 @@ class Expansion:
         ) -> Expression:
             """At `step` of the source's steps with `delay` more in front."""
             back = plus(step, -delay)
-            index = (ROW, back, *axes) if Size.STEPS in source.shape else (ROW, *axes)
+            index = (ROW, back)[: len(source.shape) - len(axes)] + axes
             return where(nonnegative(back), to_float(load(source, index)), before)
 
         axes = axes_of(neurons)
         if not self.request.carried:
             return history(STEP, axes, initial)
-        port = Port("carry", f"{len(self.outputs)}:{source.name}")
+        port = Port("carry", f"{delay}:{source.name}")
         carry = self.input(port, (Size.ROWS, delay, *neurons))
         _, slot, *shifted = axes_of(carry.shape)
         end = plus(size(Size.STEPS), slot)
@@ -163,3 +176,15 @@ class Expansion:
 
 def tensor_shape(ensemble: TracedEnsemble) -> tuple[Extent, ...]:
     return (Size.ROWS, *([Size.STEPS] if ensemble.sequence else []), *ensemble.shape)
+
+
+def _same_for_all_examples(net: TracedNet, request: Request) -> set[str]:
+    """Of the ensembles that read earlier ones only. One whose gradient is wanted keeps its rows."""
+    found: set[str] = set()
+    for name, ensemble in net.ensembles.items():
+        if ensemble.function is None or ensemble.sequence or name in request.gradients:
+            continue
+        draws = any(node.op in ("uniform", "normal") for node in ensemble.function.nodes)
+        if not draws and all(c.source in found and not c.all_steps for c in ensemble.connections):
+            found.add(name)
+    return found

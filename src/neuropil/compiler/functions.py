@@ -1,6 +1,6 @@
 """Functions of floats in terms of what every vector unit has, to within a few units of rounding.
 
-Coefficients are those of the Taylor series, or for `erf` of an interpolation made here.
+Coefficients are those of the Taylor series, or for `erf` of a fit made here.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from functools import cache
 import numpy as np
 
 from neuropil.ir.arithmetic import (
-    Number,
     add,
     apply,
     divide,
     either,
+    fused,
     is_zero,
     less,
     logical_not,
@@ -31,10 +31,6 @@ _LN2 = (0.693145751953125, 1.4286068203094173e-06)
 """In two parts. The first has few bits, so that its multiples are exact."""
 _PI = (3.140625, 0.0009675025939941406, 1.5099579909783764e-07)
 _NAN, _INFINITY = constant(math.nan), constant(math.inf)
-
-
-def fused(a: Number, b: Number, c: Number) -> Expression:
-    return apply("fused", a, b, c)
 
 
 def _polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
@@ -73,7 +69,8 @@ def _erf_coefficients(reach: float, degree: int) -> list[float]:
         x = (u + 1) * reach / 2
         return -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
 
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(exponent), degree)
+    nodes = np.polynomial.chebyshev.chebpts1(8 * degree)
+    series = np.polynomial.chebyshev.chebfit(nodes, [exponent(u) for u in nodes], degree)
     return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
 
 

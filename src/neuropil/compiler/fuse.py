@@ -28,15 +28,6 @@ def fuse(program: Program, layouts: Layouts) -> Program:
     return replace(program, stages=tuple(_Fusion(layouts, in_scan=False).run(program.stages)))
 
 
-def _with_usual_axes(equation: Equation) -> Equation:
-    usual = axes_of(axis.extent for axis in equation.axes)
-    if equation.axes == usual or equation.scatters:
-        return equation
-    names = dict(zip(equation.axes, usual, strict=True))
-    lane = equation.lane and names.get(equation.lane, equation.lane)
-    return replace(equation.rewritten(None, names), axes=usual, lane=lane)
-
-
 class _Fusion:
     def __init__(self, layouts: Layouts, in_scan: bool) -> None:
         self.layouts, self.in_scan = layouts, in_scan
@@ -47,7 +38,9 @@ class _Fusion:
             if isinstance(stage, Scan):
                 body = _Fusion(self.layouts, in_scan=True).run(stage.body)
                 stage = replace(stage, body=tuple(equations_in(body)))
-            self.stages.append(_with_usual_axes(stage) if isinstance(stage, Equation) else stage)
+            elif isinstance(stage, Equation) and not stage.scatters:
+                stage = stage.with_axes(axes_of(axis.extent for axis in stage.axes))
+            self.stages.append(stage)
             position: int | None = len(self.stages) - 1
             while position is not None:
                 position = self._merge_with_a_source(position)
@@ -100,8 +93,12 @@ class _Fusion:
         nodes = len(walk(source.roots + user.roots))
         if nodes > (_LARGEST_TRANSPOSING if transposed else _LARGEST) or len(transposed) > 1:
             return False
-        if transposed and (source.reductions or user.reductions):
-            return False
+        unrolls = bool(source.unrolled), bool(user.unrolled)
+        if (
+            all(unrolls)
+            or sum(map(bool, (transposed, source.reductions + user.reductions, any(unrolls)))) > 1
+        ):
+            return False  # each of these decides the tile
         if any(read.value in source.writes for read in loads_in(user.reductions)):
             return False
         # Both may touch what the other writes only at the point that they are at.

@@ -90,7 +90,7 @@ def _output_lane(equation: Equation, layouts: Layouts) -> Expression | None:
     dimension = layouts[store.tensor].lane if store else None
     if store is None or dimension is None or store.index[dimension].op != "axis":
         return None
-    return store.index[dimension]
+    return None if store.index[dimension] in equation.unrolled else store.index[dimension]
 
 
 def _sums_over_rows(equation: Equation) -> bool:

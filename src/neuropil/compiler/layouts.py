@@ -117,6 +117,11 @@ class Layouts(dict[Tensor, Layout]):
             return _blocked(tensor.shape, order, 0, self.row_block)
         return _blocked(tensor.shape, order, order[-1] if order else None, self.lanes)
 
+    def keep_in_lanes(self, tensor: Tensor, lane: int, leading: int) -> None:
+        """For a tensor without rows. The blocks of `lane` come just after the leading dimensions."""
+        order = sorted(range(len(tensor.shape)), key=lambda d: (d >= leading, d != lane))
+        self[tensor] = _blocked(tensor.shape, order, lane, self.lanes)
+
     def repacked(self, tensor: Tensor, lane: int) -> Layout:
         """With a static dimension in the lanes, and a block of rows just outside them."""
         blocks = [self.row_block] + [1] * (len(tensor.shape) - 1)

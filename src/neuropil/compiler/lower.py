@@ -128,14 +128,15 @@ class _Lowering:
         ] * bool(rest)
 
     def _points(self, offsets: dict[Expression, Values]) -> list[Point]:
-        """The short side of a tile varies fastest, so that only its operand stays in registers."""
-        axes = sorted(
-            offsets, key=lambda free: (free is self.kernel.transposed, -len(offsets[free]))
+        """The operand with the most values changes slowest: the others stay in their registers."""
+        streamed = max(
+            (read.axes for read in self.kernel.operands),
+            key=lambda axes: prod(len(offsets[free]) for free in offsets if free in axes),
+            default=frozenset(),
         )
-        return [
-            dict(zip(axes, point, strict=True))
-            for point in itertools.product(*[offsets[a] for a in axes])
-        ]
+        axes = sorted(offsets, key=lambda free: free not in streamed)
+        points = itertools.product(*[offsets[free] for free in axes])
+        return [dict(zip(axes, point, strict=True)) for point in points]
 
     def _whole(self, points: list[Point]) -> list[Statement]:
         if not self.results:

@@ -15,6 +15,7 @@ from neuropil.compiler.lanes import choose_lanes, stage_inputs
 from neuropil.compiler.layouts import Layouts
 from neuropil.compiler.order import order
 from neuropil.compiler.simplify import drop_gradient_marks, hoist_settings, inline_aliases, prune
+from neuropil.compiler.winograd import use_winograd
 from neuropil.ir.equations import Program
 from neuropil.ir.layout import Layout
 from neuropil.ir.plan import Machine, Plan
@@ -59,6 +60,7 @@ def build_plan(
     stored = {tensor: parameters[name] for (name, _), tensor in program.stored.items()}
     layouts = Layouts(stored, program.equations, machine.lanes, row_block)
     program = _run(stage_inputs, program, layouts)
+    program = _run(use_winograd, program, layouts)
     program = _run(choose_lanes, program, layouts)
     program = _run(fuse, program, layouts)
     program = _run(prune, program)

@@ -11,11 +11,10 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from neuropil.compiler.addresses import at_point, safe_values
-from neuropil.compiler.functions import fused
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.schedule import Schedule
 from neuropil.ir import indexing
-from neuropil.ir.arithmetic import add, apply, either, less, logical_not, substitute, where
+from neuropil.ir.arithmetic import add, apply, either, fused, less, logical_not, substitute, where
 from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, axis, constant, node, size, walk
 from neuropil.ir.indexing import affine, all_of, conjuncts
 from neuropil.ir.loops import Carried, Loop, Statement

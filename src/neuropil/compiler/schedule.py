@@ -111,7 +111,12 @@ def schedule(kernel: Kernel) -> Schedule:
         key=lambda a: (a.extent is not Size.ROWS, -_stride(kernel, touched, a, tile[a])),
     )
     if not _is_sum(kernel) or not kernel.free:
-        return Schedule(tile, _streaming_block(kernel, order, tile), tuple(order), levels)
+        # The vectors of one block of rows share their cache lines.
+        shares_lines = [
+            a for a in order if a.extent is Size.ROWS and 1 < tile[a] < kernel.plan.row_block
+        ]
+        inner_order = sorted(order, key=lambda axis: axis in shares_lines)
+        return Schedule(tile, _streaming_block(kernel, order, tile), tuple(inner_order), levels)
     return _Blocking(kernel, tile, order, levels).best()
 
 
@@ -125,7 +130,7 @@ def _streaming_block(kernel: Kernel, order: list[Expression], tile: Tile) -> Siz
     block = _least_block(kernel, order, tile)
     total = kernel.cycles(*_ASSUMED.values()) / max(1, prod(map(_assumed, order)))
     for axis in reversed(order):
-        if axis.extent is Size.ROWS and kernel.in_scan:
+        if axis.extent is Size.ROWS and (kernel.in_scan or 1 < tile[axis] < block[axis]):
             break
         wanted = int(_TASK_CYCLES / (total * prod(block.values()))) + 1
         tiles = -(-_assumed(axis) // block[axis])

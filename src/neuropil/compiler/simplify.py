@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from neuropil.compiler.differentiate import reachable
-from neuropil.ir.arithmetic import outermost, substitute
+from neuropil.ir.arithmetic import apply, outermost, substitute
 from neuropil.ir.equations import (
     FAULTS,
     Equation,
@@ -16,9 +17,10 @@ from neuropil.ir.equations import (
     Scan,
     Stage,
     Store,
+    define,
     equations_in,
 )
-from neuropil.ir.expression import FALSE, Expression, load, loads_in, walk
+from neuropil.ir.expression import FALSE, TRUE, Expression, load, loads_in, walk
 from neuropil.ir.tensor import Kind, Role, Tensor
 
 
@@ -44,29 +46,80 @@ def _is_alias(store: Store) -> bool:
     return not is_stored and all(index.op in ("axis", "constant") for index in value.arguments)
 
 
+def _share_equal_results(equations: list[Equation]) -> list[Equation]:
+    """A second tensor with the same definition becomes an alias of the first."""
+    first: dict[tuple[tuple[Expression, ...], Expression], Store] = {}
+    shared = []
+    for equation in equations:
+        store = equation.stores[0]
+        if (
+            len(equation.stores) == 1
+            and store.mode is Mode.ASSIGN
+            and store.tensor.has_rows
+            and not _is_alias(store)
+        ):
+            original = first.setdefault((equation.axes, store.value), store)
+            if original is not store:
+                equation = define(store.tensor, equation.axes, original.element)
+        shared.append(equation)
+    return shared
+
+
+def _resolved(aliases: Mapping[Tensor, Store], found: Expression) -> Expression:
+    while found.op == "load" and (alias := aliases.get(found.value)):
+        found = substitute(alias.value, dict(zip(alias.index, found.arguments, strict=True)))
+    return found
+
+
 def inline_aliases(program: Program) -> Program:
     """Reads of a tensor that only repeats a constant or another tensor go to the original."""
     equations = program.equations
     inlined: set[Tensor] = set()
-    while aliases := {
-        store.tensor: store
-        for equation in equations
-        for store in equation.stores
-        if store.tensor not in inlined and _is_alias(store)
-    }:
-
-        def resolved(found: Expression) -> Expression:
-            while found.op == "load" and (alias := aliases.get(found.value)):
-                found = substitute(
-                    alias.value, dict(zip(alias.index, found.arguments, strict=True))
-                )
-            return found
-
+    while True:
+        equations = _share_equal_results(equations)
+        stores = [store for equation in equations for store in equation.stores]
+        aliases = {s.tensor: s for s in stores if s.tensor not in inlined and _is_alias(s)}
+        if not aliases:
+            return replace(program, stages=tuple(equations))
+        resolve = partial(_resolved, aliases)
         equations = [
-            e if aliases.keys().isdisjoint(e.reads) else e.rewritten(resolved) for e in equations
+            e if aliases.keys().isdisjoint(e.reads) else e.rewritten(resolve) for e in equations
         ]
         inlined.update(aliases)
-    return replace(program, stages=tuple(equations))
+
+
+def take_maxima_first(equations: Sequence[Equation], kept: Collection[Tensor]) -> list[Equation]:
+    """`max(k) maximum(c, x[k])` becomes `maximum(c, max(k) x[k])`, unless the inner one is `kept`.
+
+    The gradient then needs only the smaller tensor, so `x` is free at once.
+    """
+    floors = {
+        store.tensor: store
+        for store in (equation.stores[0] for equation in equations)
+        if store.value.op == "maximum"
+        and store.tensor not in kept
+        and [argument.op for argument in store.value.arguments] == ["constant", "load"]
+        and store.value.arguments[1].arguments == store.element.arguments
+    }
+    read = {tensor for equation in equations for tensor in equation.reads}
+    result = []
+    for equation in equations:
+        largest, *position = equation.stores
+        guard, body = largest.value.arguments if largest.value.op == "max" else (FALSE, FALSE)
+        if (
+            guard is not TRUE
+            or body.op != "load"
+            or body.value not in floors
+            or position[0].tensor in read
+        ):
+            result.append(equation)
+            continue
+        floor, source = floors[body.value].value.arguments
+        inner = replace(largest, tensor=Tensor(largest.tensor.name, largest.tensor.shape))
+        moved = replace(equation, stores=(inner, *position))
+        result.append(moved.rewritten(None, {body: load(source.value, body.arguments)}))
+        result.append(define(largest.tensor, equation.axes, apply("maximum", floor, inner.element)))
+    return result
 
 
 def prune(program: Program) -> Program:

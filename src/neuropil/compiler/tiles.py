@@ -26,7 +26,9 @@ def unit_tile(kernel: Kernel) -> Tile:
     """The least that can be computed at once, in elements of each free axis."""
     lanes, lane = kernel.machine.lanes, kernel.equation.lane
     tile = {axis: lanes if axis in (lane, kernel.transposed) else 1 for axis in kernel.free}
-    if lane in tile and lane.extent is Size.ROWS and kernel.transposed is None:
+    tile.update(kernel.equation.unrolled)
+    is_large = kernel.transposed or kernel.equation.unrolled
+    if lane in tile and lane.extent is Size.ROWS and not is_large:
         tile[lane] = kernel.plan.row_block
     return tile
 

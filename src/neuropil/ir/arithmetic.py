@@ -120,6 +120,18 @@ def where(condition: Expression, chosen: Expression, otherwise: Expression = ZER
     return node("where", chosen.kind, (condition, chosen, otherwise), None, bounds)
 
 
+def choose(selector: Expression, options: Sequence[Expression]) -> Expression:
+    """`options[selector]`. The selector is an axis or its remainder, which a kernel then unrolls."""
+    if selector.op == "constant":
+        return options[int(selector.value)]
+    return node("choose", Kind.FLOAT, (selector, *options))
+
+
+def fused(a: Number, b: Number, c: Number) -> Expression:
+    """`a * b + c`, rounded once where the processor can."""
+    return apply("fused", a, b, c)
+
+
 def to_float(value: Expression) -> Expression:
     if value.kind is Kind.FLOAT:
         return value
@@ -201,6 +213,8 @@ def rebuild(original: Expression, arguments: tuple[Expression, ...]) -> Expressi
         return indexing.floor_divide(arguments[0], original.value)
     if op == "modulo":
         return indexing.modulo(arguments[0], original.value)
+    if op == "choose":
+        return choose(arguments[0], arguments[1:])
     if op == "product":
         return indexing.times_size(arguments[0], arguments[1].value)
     if op == "read":

@@ -85,6 +85,20 @@ class Equation:
     def scatters(self) -> bool:
         return self.stores[0].mode is Mode.SCATTER
 
+    @cached_property
+    def unrolled(self) -> dict[Expression, int]:
+        """The axes that `choose` selects by, each with the count of its options."""
+        choices = [found for found in walk(self.roots) if found.op == "choose"]
+        return {axis: len(c.arguments) - 1 for c in choices for axis in c.arguments[0].axes}
+
+    def with_axes(self, axes: tuple[Expression, ...]) -> Equation:
+        """The same, with its axes renamed."""
+        if axes == self.axes:
+            return self
+        names = dict(zip(self.axes, axes, strict=True))
+        lane = self.lane and names.get(self.lane, self.lane)
+        return replace(self.rewritten(None, names), axes=axes, lane=lane)
+
     def rewritten(
         self,
         change: Callable[[Expression], Expression] | None = None,

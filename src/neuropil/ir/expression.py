@@ -10,7 +10,7 @@ Nodes are interned, so equal expressions are one object and `is` compares them. 
     condition  nonnegative(index) | less | less_equal | equal | and | or | not
     float      add | subtract | multiply | divide | power | negate | maximum | minimum | to_float
                | exp | log | ... | surrogate(value, like) | stop_gradient
-    any kind   where(condition, a, b)
+    any kind   where(condition, a, b) | choose(selector, option...)
     reduction  sum[axes](guard, body) | max[axes](guard, body) | argmax[axes](guard, body, position)
 
 A load outside its tensor gives some element of it, never anything else: back ends clamp every

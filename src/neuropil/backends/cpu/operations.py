@@ -29,9 +29,9 @@ def operate(
     if op == "affine":
         return affine_sum(builder, list(zip(operands, found.value[0], strict=True)), found.value[1])
     lanes = max(operand.lanes for operand in operands)
-    if op == "where":  # a scalar condition may choose between vectors
-        return builder.select(
-            operands[0], *[builder.spread(value, lanes) for value in operands[1:]]
+    if op == "where" and lanes and not operands[0].lanes:
+        return _select_by_mask(
+            builder, operands[0], *[builder.spread(v, lanes) for v in operands[1:]]
         )
     operands = [builder.spread(operand, lanes) for operand in operands]
     x = operands[0]
@@ -44,6 +44,8 @@ def operate(
     match op:
         case "negate":
             return builder.pure(f"fneg {x.typed}", x.element, lanes, operands)
+        case "where":
+            return builder.select(*operands)
         case "not":
             return builder.binary("xor", x, 1)
         case "isnan":
@@ -85,6 +87,16 @@ def affine_sum(builder: Builder, terms: list[tuple[Value, int]], offset: int) ->
     if total is None:
         return literal(offset, "i64")
     return builder.binary("add", total, offset) if offset else total
+
+
+def _select_by_mask(builder: Builder, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    """LLVM would branch on a scalar condition. As a vector of whole numbers it can be hoisted."""
+    whole = "i64" if chosen.element == "double" else "i32"
+    mask = builder.spread(builder.cast("sext", condition, whole), chosen.lanes, narrow=False)
+    if otherwise == literal(0, chosen.element, chosen.lanes):
+        bits = builder.binary("and", builder.cast("bitcast", chosen, whole), mask)
+        return builder.cast("bitcast", bits, chosen.element)
+    return builder.select(builder.binary("icmp slt", mask, 0), chosen, otherwise)
 
 
 def _divide(builder: Builder, found: Expression, x: Value) -> Value:

@@ -105,6 +105,8 @@ class Builder:
 
     def convert(self, value: Value, element: str) -> Value:
         """To another width of the same kind."""
+        if value.element == "i64" and not value.text.startswith("%") and not value.lanes:
+            return literal(int(value.text), element)
         widening = {"i64": "sext", "i32": "trunc", "double": "fpext", "float": "fptrunc"}
         return self.cast(widening.get(element, ""), value, element)
 
@@ -126,15 +128,13 @@ class Builder:
         text = f"shufflevector {left.typed}, {right.typed}, <{len(order)} x i32> <{mask}>"
         return self.pure(text, left.element, len(order), (left, right))
 
-    def spread(self, value: Value, lanes: int) -> Value:
+    def spread(self, value: Value, lanes: int, narrow: bool = True) -> Value:
         """A scalar in every lane."""
         if value.lanes or not lanes:
             return value
+        value = self.convert(value, "i32") if narrow and value.element == "i64" else value
         if not value.text.startswith("%"):
-            if value.element == "i64":
-                return literal(int(value.text), "i32", lanes)
             return Value(f"splat ({value.typed})", value.element, lanes, 0)
-        value = self.convert(value, "i32") if value.element == "i64" else value
         text = f"insertelement {type_of(value.element, lanes)} poison, {value.typed}, i64 0"
         first = self.pure(text, value.element, lanes, (value,))
         return self.shuffle(first, first, [0] * lanes)

@@ -1,0 +1,148 @@
+"""Each way to speed is really taken, and agrees with the interpreter."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from oracle import assert_close
+
+import neuropil as nl
+from neuropil import layers, losses, ops, optim
+from neuropil.compiler.pipeline import build_program
+from neuropil.errors import CompilerError
+from neuropil.ir.request import Request
+from neuropil.ir.verify import verify_order, verify_program
+from neuropil.language.tracing import trace_net
+
+
+def agree(net, batch, dtype="float64", wrt=("x",)):
+    """Returns the native model."""
+    native = nl.Model(net, dtype=dtype, threads=3)
+    reference = nl.Model(net, dtype="float64", device="reference")
+    reference.load_state_dict(native.state_dict())
+    names = [*native.params, *wrt]
+    native.gradients(batch, names)
+    native._engine.device.arena.memory[:] = 0xFF
+    (loss, ours), (expected_loss, expected) = (
+        m.gradients(batch, names) for m in (native, reference)
+    )
+    assert_close(loss, expected_loss, dtype)
+    for name in names:
+        assert_close(ours[name], expected[name], dtype, name)
+    return native
+
+
+def regression(shape, build, rows):
+    net, random = nl.Net(), np.random.default_rng(0)
+    result = build(net.add_input("x", shape))
+    losses.mse(result, "target")
+    return net, (random.normal(size=(rows, *shape)), random.normal(size=(rows, *result.shape)))
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "padding", "rows", "dtype"),
+    [
+        ((11, 8), 3, 1, 9, "float32"),
+        ((9, 10), 3, 0, 3, "float64"),
+        ((8, 7), (5, 3), 2, 3, "float64"),
+    ],
+)
+def test_winograd(image, kernel, padding, rows, dtype, monkeypatch):
+    monkeypatch.setattr("neuropil.compiler.winograd._PRODUCTS_PER_ELEMENT", 0)
+    net, batch = regression(
+        (13, *image), lambda x: layers.tanh(layers.conv2d(x, 19, kernel, padding=padding)), rows
+    )
+    text = agree(net, batch, dtype).explain(rows)
+    assert "conv2d1:sum:winograd" in text
+    assert "d(conv2d1.weight):winograd" in text
+
+
+def test_winograd_is_left_out_where_it_would_not_pay():
+    for channels, expected in [(3, False), (128, True)]:
+        net, _ = regression((channels, 16, 16), lambda x: layers.conv2d(x, 128, 3, padding=1), 1)
+        assert ("winograd" in nl.Model(net).explain(64)) == expected
+
+
+def test_sums_too_long_for_the_cache_go_in_chunks():
+    net, batch = regression(
+        (3001,), lambda x: layers.dense(layers.tanh(layers.dense(x, 70)), 1503), 300
+    )
+    agree(net, batch)
+
+
+def test_a_maximum_of_relus_keeps_only_the_pooled_values():
+    def pooled(activation):
+        return regression(
+            (2, 40, 40), lambda x: layers.max_pool2d(activation(layers.conv2d(x, 16, 3)), 3, 2), 17
+        )
+
+    ours, other = agree(*pooled(layers.relu)), nl.Model(pooled(layers.tanh)[0], dtype="float64")
+    assert ours.memory(17)["arena"] < other.memory(17)["arena"]
+    assert agree(*pooled(layers.relu), wrt=["relu1"])
+
+
+class Weighted(nl.Neuron):
+    weight = nl.param(nl.init.he_normal, per="x")
+    bias = nl.param(0.0)
+
+    def forward(self, x):
+        return ops.sum(self.weight * x) + self.bias
+
+
+def test_a_users_convolution_compiles_to_the_kernels_of_the_librarys():
+    def by_hand(x):
+        made = x.net.add_ensemble("conv2d1", Weighted(), (16, 12, 12), share=(1, 2))
+        x.net.add_connections(
+            x, made, lambda f, i, j: np.s_[:, i - 1 : i + 2, j - 1 : j + 2], fill=0.0
+        )
+        return made
+
+    builders = by_hand, lambda x: layers.conv2d(x, 16, 3, padding=1)
+    texts = [nl.Model(regression((5, 12, 12), build, 1)[0]).explain() for build in builders]
+    assert texts[0] == texts[1]
+
+
+def test_the_update_is_fused_and_a_step_allocates_no_buffers():
+    net, batch = regression((500,), lambda x: layers.dense(x, 500, name="wide"), 64)
+    trainer = nl.Trainer(nl.Model(net), optim.Adam(), batch_size=64)
+    assert "d(wide.weight), update of wide.weight" in trainer.model.explain(
+        64, optimizer=optim.Adam()
+    )
+    assert trainer.model.memory(64, optimizer=optim.Adam())["arena"] < 500 * 500 * 4
+    trainer.step(batch)
+    tracemalloc.start()
+    trainer.step(batch)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4096
+
+
+def test_a_run_too_large_for_memory_is_refused_with_its_size():
+    net = nl.Net()
+    x = net.add_input("x", 1)
+    huge = net.add_ensemble("huge", Weighted(), (40_000, 50_000), share=(0, 1))
+    net.add_connections(x, huge, nl.all_to_all)
+    net.add_loss(layers.tanh(huge))
+    model = nl.Model(net)
+    with pytest.raises(MemoryError, match=r"\d GB\) as planned"):
+        nl.Trainer(model, optim.SGD(), batch_size=4096).step(np.ones((4096, 1)))
+
+
+def test_the_verifiers_notice_a_missing_or_misplaced_equation():
+    net, _ = regression((4,), lambda x: layers.dense(x, 3), 1)
+    program = build_program(trace_net(net), Request(loss=True))
+    with pytest.raises(CompilerError, match="is defined"):
+        verify_program(replace(program, stages=program.stages[1:]))
+    with pytest.raises(CompilerError, match="has been written"):
+        verify_order(replace(program, stages=program.stages[::-1]))
+
+
+def test_every_pass_can_be_printed(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("NEUROPIL_DUMP", "1")
+    monkeypatch.setenv("NEUROPIL_CACHE", str(tmp_path))
+    net, batch = regression((211,), lambda x: layers.dense(x, 3, name="out"), 2)
+    nl.Model(net).gradients(batch)
+    printed = capsys.readouterr().err
+    for expected in ("== assemble", "== fuse", "sum(k1_0<211: (out.weight[n0, k1_0]", "for task_"):
+        assert expected in printed
