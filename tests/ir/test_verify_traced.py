@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import neuropil as nl
-from neuropil import layers, losses, ops
+from neuropil import layers, losses
 from neuropil.ir.print_traced import format_net
 from neuropil.ir.verify_limits import MOST_DEPTH
 from neuropil.ir.verify_traced import verify_net
@@ -86,7 +86,7 @@ def test_the_printed_form():
 def nested_net(depth):
     def nested(x):
         for _ in range(depth - 1):
-            x = ops.sin(x)
+            x = 1 / x
         return x
 
     net = nl.Net()
@@ -100,9 +100,9 @@ def test_a_net_beyond_the_limits_is_refused_before_it_trains():
 
 
 def test_the_deepest_function_compiles():
-    value, slope = 1.0, 1.0
+    value, slope = 3.0, 1.0
     for _ in range(MOST_DEPTH - 1):
-        value, slope = np.sin(value), slope * np.cos(value)
+        value, slope = 1 / value, -slope / value**2
     model = nl.Model(nested_net(MOST_DEPTH), dtype="float64")
-    loss, gradients = model.gradients(np.ones(1), wrt=["x"])
+    loss, gradients = model.gradients(np.array([3.0]), wrt=["x"])
     assert (loss, *gradients["x"]) == pytest.approx((value, slope), rel=1e-9)
