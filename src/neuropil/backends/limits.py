@@ -42,6 +42,6 @@ def check_fits(planned: int) -> None:
     """Refuses at once what the system would promise now and kill the process for later."""
     if planned > _memory():
         raise MemoryError(
-            f"this needs {planned:,} bytes ({planned / 1e9:.1f} GB) as planned, but the machine has "
-            f"{_memory() / 1e9:.1f} GB: use a smaller batch, fewer steps or a smaller net"
+            f"this needs {planned:,} bytes ({planned / 1e9:.1f} GB) as planned, but the machine "
+            f"has {_memory() / 1e9:.1f} GB: use a smaller batch, fewer steps or a smaller net"
         )

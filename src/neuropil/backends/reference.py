@@ -48,7 +48,7 @@ class Interpreter:
     def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
         self._sizes = {Size.ROWS: rows, Size.STEPS: steps}
         check_fits(_bytes_of(self.program, self.dtype, rows, steps))
-        self._arrays = {**self._kept, FAULTS: np.zeros(FAULTS.shape, bool)}  # type: ignore[arg-type]
+        self._arrays = {**self._kept, FAULTS: np.zeros(len(Fault), bool)}
         for port, tensor in self.program.inputs.items():
             self._allocate(tensor)[...] = inputs[port]
         with np.errstate(all="ignore"):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from neuropil.compiler.functions import Functions
 from neuropil.compiler.kernel import Kernel
 from neuropil.ir import indexing
-from neuropil.ir.arithmetic import rewrite, substitute
-from neuropil.ir.expression import TRUE, Expression, load, node, size
+from neuropil.ir.arithmetic import rebuild, rewrite, substitute
+from neuropil.ir.expression import TRUE, Expression, load, node, size, walk
 from neuropil.ir.tensor import Tensor
 
 
@@ -56,15 +56,31 @@ def safe_values(
     return rewrite(roots, made_safe)
 
 
-def at_point(
-    kernel: Kernel, roots: Iterable[Expression], point: dict[Expression, Expression]
-) -> list[Expression]:
-    """Safe values, with their axes replaced as `point` says, and reads in place of loads."""
+class Unroller:
+    """Gives safe values at one point after another, with reads in place of loads.
 
-    def flattened(found: Expression) -> Expression:
-        if found.op != "load":
-            return found
-        address = kernel.plan.layouts[found.value].address(found.arguments)
-        return node("read", found.kind, (address,), found.value, (found.low, found.high))
+    The points of a tile have most of their parts in common, and each is made only once.
+    """
 
-    return rewrite(roots, flattened, point)
+    def __init__(self, kernel: Kernel) -> None:
+        self._layouts = kernel.plan.layouts
+        self._orders: dict[tuple[Expression, ...], list[Expression]] = {}
+        self._made: dict[tuple[Expression, tuple[Expression, ...]], Expression] = {}
+
+    def at(self, point: Mapping[Expression, Expression], *roots: Expression) -> list[Expression]:
+        if roots not in self._orders:
+            self._orders[roots] = walk(roots)
+        done = dict(point)
+        for found in self._orders[roots]:
+            if found not in done:
+                key = (found, tuple([done[argument] for argument in found.arguments]))
+                done[found] = self._made.get(key) or self._made.setdefault(key, self._make(*key))
+        return [done[root] for root in roots]
+
+    def _make(self, original: Expression, arguments: tuple[Expression, ...]) -> Expression:
+        if original.op != "load":
+            return rebuild(original, arguments)
+        address = self._layouts[original.value].address(arguments)
+        return node(
+            "read", original.kind, (address,), original.value, (original.low, original.high)
+        )

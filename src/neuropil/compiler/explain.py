@@ -39,7 +39,8 @@ def explain(plan: Plan, machine: Machine) -> str:
     kernels = {kernel.equation: kernel for kernel in kernels_of(plan, machine)}
     copied = [repr(t.name) for t in plan.program.inputs.values() if t.role is Role.INPUT]
     lines = [
-        f"{len(kernels)} kernels; {machine.lanes} lanes; {plan.row_block} rows to a block; {machine.threads} threads",
+        f"{len(kernels)} kernels; {machine.lanes} lanes; "
+        f"{plan.row_block} rows to a block; {machine.threads} threads",
         f"inputs copied into the arena: {', '.join(copied) or 'none'}",
     ]
     for stage in plan.program.stages:

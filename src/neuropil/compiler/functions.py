@@ -70,7 +70,11 @@ def _erf_coefficients(reach: float, degree: int) -> list[float]:
         return -(math.log1p(-math.erf(x)) if x < 0.5 else math.log(math.erfc(x))) / x
 
     nodes = np.polynomial.chebyshev.chebpts1(8 * degree)
-    series = np.polynomial.chebyshev.chebfit(nodes, [exponent(u) for u in nodes], degree)
+    values = np.array([exponent(u) for u in nodes])
+    series = np.polynomial.chebyshev.chebfit(nodes, values, degree)
+    # Fitting what is left removes the solver's own rounding.
+    left = values - np.polynomial.chebyshev.chebval(nodes, series)
+    series += np.polynomial.chebyshev.chebfit(nodes, left, degree)
     return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
 
 
@@ -82,7 +86,7 @@ class Functions:
             "minimum": lambda a, b: _extreme(a, b, False),
             "sign": lambda x: where(less(ZERO, x), ONE, where(less(x, ZERO), constant(-1.0), x)),
             "sigmoid": lambda x: divide(ONE, add(ONE, self.exp(negate(x)))),
-            "softplus": lambda x: add(_at_least(x, 0.0), self.log1p(self.exp(negate(apply("abs", x))))),
+            "softplus": self.softplus,
             "sin": lambda x: self._sine(x, 0.0),
             "cos": lambda x: self._sine(x, 0.5),
             "exp": self.exp, "log": self.log, "log1p": self.log1p, "tanh": self.tanh,
@@ -132,6 +136,9 @@ class Functions:
         lost = divide(subtract(x, subtract(rounded, ONE)), rounded)
         return add(self.log(rounded), where(less(apply("abs", x), ONE), lost))
 
+    def softplus(self, x: Expression) -> Expression:
+        return add(_at_least(x, 0.0), self.log1p(self.exp(negate(apply("abs", x)))))
+
     def power(self, base: Expression, exponent: Expression) -> Expression:
         size = self.exp(multiply(exponent, self.log(apply("abs", base))))
         is_whole = apply("equal", apply("round", exponent), exponent)
@@ -150,7 +157,7 @@ class Functions:
         return where(_is_odd(n), negate(sine), sine)
 
     def erf(self, x: Expression) -> Expression:
-        reach, degree = (6.0, 30) if self.double else (4.0, 12)
+        reach, degree = (6.0, 35) if self.double else (4.0, 12)
         size = _at_most(apply("abs", x), reach)
         slope = _polynomial(fused(size, 2 / reach, -1.0), _erf_coefficients(reach, degree))
         negative = self._expm1(negate(multiply(size, slope)))

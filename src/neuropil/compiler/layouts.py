@@ -118,7 +118,7 @@ class Layouts(dict[Tensor, Layout]):
         return _blocked(tensor.shape, order, order[-1] if order else None, self.lanes)
 
     def keep_in_lanes(self, tensor: Tensor, lane: int, leading: int) -> None:
-        """For a tensor without rows. The blocks of `lane` come just after the leading dimensions."""
+        """For a tensor without rows. The blocks of `lane` follow the leading dimensions."""
         order = sorted(range(len(tensor.shape)), key=lambda d: (d >= leading, d != lane))
         self[tensor] = _blocked(tensor.shape, order, lane, self.lanes)
 

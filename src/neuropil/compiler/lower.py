@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from math import prod
 
-from neuropil.compiler.addresses import at_point, safe_index, safe_values
+from neuropil.compiler.addresses import Unroller, safe_index, safe_values
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.reduction import Names, Point, Reduction, Values
 from neuropil.compiler.schedule import Schedule
@@ -40,7 +40,7 @@ class _Lowering:
     def __init__(self, kernel: Kernel, schedule: Schedule) -> None:
         self.kernel, self.schedule = kernel, schedule
         self.lane, self.lanes = kernel.equation.lane, kernel.machine.lanes
-        self.names = Names(self.lanes)
+        self.names, self.unroller = Names(self.lanes), Unroller(kernel)
         self.reduction = Reduction(kernel, schedule, self.names)
         self.task = self.names.counter("task", size(Size.ROWS))
         self.blocks = self._blocks()
@@ -205,8 +205,7 @@ class _Lowering:
         ]
 
     def _address(self, store: Store, point: Point) -> Expression:
-        index = at_point(self.kernel, store.element.arguments, point)
-        return self.kernel.plan.layouts[store.tensor].address(index)
+        return self.unroller.at(point, store.element)[0].arguments[0]
 
     def _stores(self, points: list[Point]) -> list[Statement]:
         stores, layouts = self.kernel.equation.stores, self.kernel.plan.layouts
@@ -217,7 +216,7 @@ class _Lowering:
             if s.mode is Mode.ASSIGN and across and s.index[layouts[s.tensor].lane or 0] is across
         ]
         values = [
-            dict(zip(stores, at_point(self.kernel, self.values, point), strict=True))
+            dict(zip(stores, self.unroller.at(point, *self.values), strict=True))
             for point in points
         ]
         statements: list[Statement] = []
@@ -276,9 +275,7 @@ class _Lowering:
         def body(position: Point, carried: Values) -> tuple[list[Statement], Values]:
             statements: list[Statement] = []
             for point in points:
-                value, *place = at_point(
-                    self.kernel, [self.values[0], *index], {**point, **position}
-                )
+                value, *place = self.unroller.at({**point, **position}, self.values[0], *index)
                 old = Read(
                     self.names.variable(Kind.FLOAT, self.lane is not None),
                     store.tensor,

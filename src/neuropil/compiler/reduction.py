@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from math import inf
 
-from neuropil.compiler.addresses import at_point, safe_values
+from neuropil.compiler.addresses import Unroller, safe_values
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.schedule import Schedule
 from neuropil.ir import indexing
-from neuropil.ir.arithmetic import add, apply, either, fused, less, logical_not, substitute, where
+from neuropil.ir.arithmetic import add, apply, either, less, logical_not, substitute, where
 from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, axis, constant, node, size, walk
 from neuropil.ir.indexing import affine, all_of, conjuncts
 from neuropil.ir.loops import Carried, Loop, Statement
@@ -47,7 +47,7 @@ class Names:
 
 class Reduction:
     def __init__(self, kernel: Kernel, schedule: Schedule, names: Names) -> None:
-        self.kernel, self.names = kernel, names
+        self.kernel, self.names, self.unroller = kernel, names, Unroller(kernel)
         lane = kernel.equation.lane
         self.counts = [
             indexing.plus(
@@ -100,7 +100,7 @@ class Reduction:
             assert limit is not None
             start, stop = indexing.greatest(start, limit[0]), indexing.least(stop, limit[1])
         stop = where(all_of(self.entries[depth]), stop, ORIGIN)
-        start, stop = at_point(self.kernel, [start, stop], point)
+        start, stop = self.unroller.at(point, start, stop)
         return start, stop
 
     def loops(
@@ -166,8 +166,8 @@ class Reduction:
         def body(position: Point, values: Values) -> tuple[list[Statement], Values]:
             following: Values = []
             for number, point in enumerate(points):
-                mask, value, *place = at_point(
-                    self.kernel, [all_of(self.masks), term, *places], {**point, **position}
+                mask, value, *place = self.unroller.at(
+                    {**point, **position}, all_of(self.masks), term, *places
                 )
                 following += self._combine(
                     mask, value, place, values[number * width : (number + 1) * width]
@@ -181,7 +181,11 @@ class Reduction:
         if self.reductions[0].op == "sum":
             if value.op == "negate":
                 return [where(mask, apply("subtract", old[0], value.arguments[0]), old[0])]
-            new = fused(*value.arguments, old[0]) if value.op == "multiply" else add(old[0], value)
+            new = (
+                apply("fused", *value.arguments, old[0])
+                if value.op == "multiply"
+                else add(old[0], value)
+            )
             return [where(mask, new, old[0])]
         if old[0].op == "constant" and mask is TRUE:
             return [value, *place]

@@ -18,7 +18,7 @@ from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.tiles import Tile, choose_tile
 from neuropil.ir.expression import Expression, loads_in
 from neuropil.ir.indexing import terms_of
-from neuropil.ir.tensor import Size
+from neuropil.ir.tensor import Size, concrete_shape
 
 _ASSUMED = {Size.ROWS: 256, Size.STEPS: 64}
 """Blocks are chosen for these sizes, and work for any."""
@@ -51,7 +51,7 @@ class Schedule:
     inner_order: tuple[Expression, ...]
     levels: tuple[Level, ...]
     chunk: tuple[int, int] | None = None
-    """A level, and how many of its rounds make a chunk. Partial sums then wait in scratch memory."""
+    """A level, and how many of its rounds make a chunk. Partial sums wait in scratch memory."""
 
 
 def _assumed(axis: Expression) -> int:
@@ -72,7 +72,7 @@ def _stride(kernel: Kernel, reads: list[Expression], axis: Expression, scale: in
 
 
 def _levels(kernel: Kernel) -> tuple[Level, ...]:
-    """An axis that runs through blocks of a layout becomes two loops, so that addresses are affine."""
+    """An axis that runs through a layout's blocks becomes two loops, to keep addresses affine."""
     lane, layouts = kernel.equation.lane, kernel.plan.layouts
     levels = []
     for axis in kernel.summed:
@@ -233,8 +233,8 @@ class _Blocking:
         footprints = self._footprints({**block, **chunk})
         scratch = prod(block.values()) * machine.float_bytes * has_scratch
         if block != self.least:
-            few = {Size.ROWS: self.kernel.plan.row_block * 2, Size.STEPS: 16}
-            tasks = prod(-(-few.get(a.extent, a.extent) // n) for a, n in block.items())  # type: ignore[arg-type,operator]
+            extents = concrete_shape([a.extent for a in block], self.kernel.plan.row_block * 2, 16)
+            tasks = prod(-(-extent // n) for extent, n in zip(extents, block.values(), strict=True))
             too_large = sum(size for size, _ in footprints) + scratch > machine.second_cache * 0.6
             if too_large or scratch > _LARGEST_SCRATCH or tasks < self.least_tasks:
                 return None

@@ -16,6 +16,8 @@ from neuropil.ir.tensor import Kind, Size
 
 _LATENCY = 4
 """Cycles before an accumulator can be added to again."""
+_LONG_CODE = 200
+"""Cycles for one vector, beyond which a second one beside it gains nothing."""
 _SHORT = 16
 """A processor overlaps reductions of up to this many terms by itself."""
 
@@ -27,7 +29,7 @@ def unit_tile(kernel: Kernel) -> Tile:
     lanes, lane = kernel.machine.lanes, kernel.equation.lane
     tile = {axis: lanes if axis in (lane, kernel.transposed) else 1 for axis in kernel.free}
     tile.update(kernel.equation.unrolled)
-    is_large = kernel.transposed or kernel.equation.unrolled
+    is_large = kernel.transposed or kernel.equation.unrolled or kernel.tail_cycles > _LONG_CODE
     if lane in tile and lane.extent is Size.ROWS and not is_large:
         tile[lane] = kernel.plan.row_block
     return tile
@@ -73,7 +75,9 @@ class _Model:
             all(isinstance(a.extent, int) for a in kernel.summed)
             and prod(a.high + 1 for a in kernel.summed) <= _SHORT
         )
-        self.latency = 0 if is_short else _LATENCY
+        # With no operand to share, memory is the limit, and a larger tile is only more code.
+        shares = any(axis not in axes for axis in self.extents for axes in self.loads)
+        self.latency = 0 if is_short else _LATENCY if shares else _LATENCY / 2.5
 
     def candidates(self) -> Iterator[Tile]:
         most = self.kernel.machine.registers
@@ -94,7 +98,7 @@ class _Model:
         return prod(size for axis, size in sizes if axes is None or axis in axes)
 
     def fits(self, tile: Tile) -> bool:
-        """The operand with the most values passes through one register; the others stay in theirs."""
+        """The operand with the most values passes through one register; the others stay put."""
         points = self._count(tile)
         counts = sorted(
             n for axes in self.loads if (n := self._count(tile, axes)) < points or points == 1

@@ -185,7 +185,7 @@ def _column(value: Expression, points: dict[Expression, Array]) -> Array:
 
 
 def _list_points(axes: list[Expression], conditions: list[Expression]) -> dict[Expression, Array]:
-    """The points at which all conditions hold, in time linear in their number if they are ranges."""
+    """The points at which all conditions hold. If those are ranges, no other point is made."""
     points: dict[Expression, Array] = {}
     conditions = [part for condition in conditions for part in conjuncts(condition)]
     for current in axes:

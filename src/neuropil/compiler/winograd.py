@@ -188,7 +188,7 @@ class _Rewrite:
     def equations(self) -> list[Equation]:
         slides = self.slides
         interpolation = np.linalg.inv(_evaluation(_SPAN)).T
-        # Scaled so that each row has a 1, which saves a product; the smaller operand makes up for it.
+        # A 1 in each row saves a product. The other operand's transform makes up for the scale.
         scale = np.array([row[np.abs(row) > 1e-9][-1] for row in interpolation])[:, None]
 
         def sliding_element(*place: int) -> Expression:

@@ -121,7 +121,7 @@ def where(condition: Expression, chosen: Expression, otherwise: Expression = ZER
 
 
 def choose(selector: Expression, options: Sequence[Expression]) -> Expression:
-    """`options[selector]`. The selector is an axis or its remainder, which a kernel then unrolls."""
+    """`options[selector]`. The selector is an axis or its remainder, which a kernel unrolls."""
     if selector.op == "constant":
         return options[int(selector.value)]
     return node("choose", Kind.FLOAT, (selector, *options))

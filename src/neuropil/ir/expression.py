@@ -5,8 +5,8 @@ Nodes are interned, so equal expressions are one object and `is` compares them. 
 
     leaf       constant | axis | size | variable
     read       load[tensor](index...)
-    index      affine[coefficients, offset](atom...) | floor_divide[n] | modulo[n] | least | greatest
-               | clamp(index, last) | hash(a, b) | to_int
+    index      affine[coefficients, offset](atom...) | floor_divide[n] | modulo[n] | least
+               | greatest | clamp(index, last) | hash(a, b) | to_int
     condition  nonnegative(index) | less | less_equal | equal | and | or | not
     float      add | subtract | multiply | divide | power | negate | maximum | minimum | to_float
                | exp | log | ... | surrogate(value, like) | stop_gradient

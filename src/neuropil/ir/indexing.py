@@ -115,6 +115,8 @@ def _common_factor(index: Expression, divisor: int) -> tuple[int, Expression, Ex
 
 def floor_divide(index: Index, divisor: int) -> Expression:
     """`index // divisor`, for a positive divisor."""
+    if divisor == 1 and isinstance(index, Expression):
+        return index
     whole, rest = _split_multiples(index, divisor)
     low, high = _floor(rest.low, divisor), _floor(rest.high, divisor)
     if low == high:

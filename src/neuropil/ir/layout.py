@@ -74,9 +74,13 @@ class Layout:
         leading = floor_divide(index[0], self.blocks[0]) if Size.ROWS in self.shape else ORIGIN
         if self._keeps_steps:
             leading = plus(times_size(leading, Size.STEPS), index[1])
-        parts = [(floor_divide(index[d], self.blocks[d]), outer[d]) for d in self.order]
-        parts += [(modulo(i, n), s) for i, n, s in zip(index, self.blocks, inner, strict=True)]
-        return affine([(leading, static), *parts])
+        parts = [(leading, static)]
+        for dimension, (position, block) in enumerate(zip(index, self.blocks, strict=True)):
+            if outer[dimension]:
+                parts.append((floor_divide(position, block), outer[dimension]))
+            if block > 1:
+                parts.append((modulo(position, block), inner[dimension]))
+        return affine(parts)
 
     def _pieces(self, memory: Array, values: Array, steps: int) -> list[tuple[Array, Array]]:
         """Matching views of both: the whole blocks of the lane dimension, and the rest of it."""

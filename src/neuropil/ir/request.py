@@ -35,7 +35,7 @@ class Request:
     given_gradients: bool = False
     """The rules take their gradients from inputs, and the net is not run."""
     carried: bool = False
-    """Sequences go on from an earlier run: what delays and states need is an input and an output."""
+    """Sequences go on from an earlier run: what delays and states need goes in and comes out."""
     find_faults: bool = False
     """Also return the computed indices that the rest of the request would find out of range."""
 
@@ -53,7 +53,7 @@ class Port(NamedTuple):
     | loss | output | | `()` |
     | loss_total, loss_count | output | position in `net.losses`, as text | `()` |
     | metric_total, metric_count | output | the metric | `()` |
-    | is_bad, index | output | `"<number>:<ensemble>"` | `(rows, ...)`: 1 if out of range; its value |
+    | is_bad, index | output | `"<number>:<ensemble>"` | `(rows, ...)`: 1 if bad; its value |
     """
 
     kind: Literal[

@@ -48,7 +48,7 @@ def verify_program(program: Program) -> None:
 
 
 def verify_order(program: Program) -> None:
-    """Nothing is read before it is written or after it is overwritten, nor changed before a gate."""
+    """Nothing is read before it is written or once overwritten, nor changed before the gate."""
     written: set[Tensor] = set()
     overwritten: set[Tensor] = set()
     for stage in program.stages:

@@ -32,7 +32,7 @@ class PackedStorage:
 
 
 class SharedArena:
-    """Grows to the largest run so far. Whatever points into it is in `bindings`, and goes with it."""
+    """Grows to the largest run so far. What points into it is in `bindings`, and goes with it."""
 
     def __init__(self) -> None:
         self.memory: Array = np.empty(0, np.uint8)

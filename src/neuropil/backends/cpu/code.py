@@ -10,9 +10,11 @@ import hashlib
 import itertools
 import json
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,6 +26,10 @@ import platformdirs
 
 from neuropil.backends.cpu.target import host
 
+Writer = Callable[[], tuple[str, Any]]
+"""Gives LLVM's text, and details to keep with its code."""
+
+_SWITCH_INTERVAL = 1e-4
 _library_numbers = itertools.count()
 
 
@@ -67,17 +73,44 @@ def _write(path: Path, entry: bytes) -> None:
         os.replace(file.name, path)
 
 
-def load_code(signature: str, names: Sequence[str], write: Callable[[], tuple[str, Any]]) -> Code:
-    """`write` gives LLVM's text, and details to keep with it. It is not called if the cache has both."""
-    folder = Path(os.environ.get("NEUROPIL_CACHE") or platformdirs.user_cache_dir("neuropil"))
-    path = folder / hashlib.sha256(_compiler_digest() + signature.encode()).hexdigest()
-    entry = _read(path)
-    if entry is None:
-        text, details = write()
-        entry = json.dumps(details).encode() + b"\n" + host().object_code(text)
-        _write(path, entry)
+def _compile(path: Path, text: str, details: Any) -> bytes:
+    entry = json.dumps(details).encode() + b"\n" + host().object_code(text)
+    _write(path, entry)
+    return entry
+
+
+def _link(entry: bytes, names: Sequence[str]) -> Code:
     header, _, object_code = entry.partition(b"\n")
     builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
     for name in names:
         builder.export_symbol(name)
     return Code(builder.link(_engine(), f"neuropil{next(_library_numbers)}"), json.loads(header))
+
+
+@contextmanager
+def _background() -> Iterator[Executor]:
+    """A thread for LLVM, which compiles one text while Python writes the next."""
+    # That thread needs the interpreter for a moment between calls, and would wait 5 ms each time.
+    interval, pool = sys.getswitchinterval(), ThreadPoolExecutor(1)
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    try:
+        yield pool
+    finally:
+        if interval > 2 * _SWITCH_INTERVAL:  # else another thread's compilation has set it
+            sys.setswitchinterval(interval)
+        pool.shutdown(cancel_futures=True)
+
+
+def load_code(writers: Mapping[str, Writer], names: Sequence[str]) -> dict[str, Code]:
+    """By signature. A writer is called only if the cache lacks its code."""
+    folder = Path(os.environ.get("NEUROPIL_CACHE") or platformdirs.user_cache_dir("neuropil"))
+    paths = {
+        key: folder / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()
+        for key in writers
+    }
+    entries = {key: entry for key, path in paths.items() if (entry := _read(path))}
+    if missing := [key for key in writers if key not in entries]:
+        with _background() as pool:
+            jobs = {key: pool.submit(_compile, paths[key], *writers[key]()) for key in missing}
+            entries.update({key: job.result() for key, job in jobs.items()})
+    return {key: _link(entry, names) for key, entry in entries.items()}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neuropil.backends.cpu.buffers import PackedStorage, SharedArena, aligned_zeros
-from neuropil.backends.cpu.kernels import compile_kernel
+from neuropil.backends.cpu.kernels import compile_kernels
 from neuropil.backends.cpu.runtime.instructions import Instructions
 from neuropil.backends.cpu.runtime.native import runtime
 from neuropil.backends.limits import check_fits
@@ -68,9 +68,7 @@ class CpuExecutable:
         self.plan, self.program = plan, plan.program
         self.machine, self.dtype, self.arena = machine, dtype, arena
         self.settings = np.zeros(len(self.program.settings))
-        self.kernels = {
-            kernel.equation: compile_kernel(kernel) for kernel in kernels_of(plan, machine)
-        }
+        self.kernels = {c.kernel.equation: c for c in compile_kernels(kernels_of(plan, machine))}
         self.stored_bytes = sum(storage.memory.nbytes for storage in stored.values())
         arrays = {tensor: stored[key].memory for key, tensor in self.program.stored.items()}
         arrays.update({t: self.settings[n:] for n, t in enumerate(self.program.settings.values())})

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -47,10 +49,12 @@ def write_kernel(kernel: Kernel) -> tuple[str, Any]:
     return emit(kernel, loops), [chosen.block[axis] for axis in kernel.free]
 
 
-def compile_kernel(kernel: Kernel) -> CompiledKernel:
-    signature = kernel.signature()
-    code = _loaded.get(signature)
-    if code is None:
-        code = _loaded[signature] = load_code(signature, ["kernel"], lambda: write_kernel(kernel))
-        _recent.append(code)
-    return CompiledKernel(kernel, code)
+def compile_kernels(kernels: Iterable[Kernel]) -> list[CompiledKernel]:
+    signatures = {kernel: kernel.signature() for kernel in kernels}
+    codes = {key: code for key in signatures.values() if (code := _loaded.get(key))}
+    writers = {key: partial(write_kernel, k) for k, key in signatures.items() if key not in codes}
+    fresh = load_code(writers, ["kernel"])
+    _loaded.update(fresh)
+    _recent.extend(fresh.values())
+    codes.update(fresh)
+    return [CompiledKernel(kernel, codes[key]) for kernel, key in signatures.items()]

@@ -111,11 +111,12 @@ class Builder:
         return self.cast(widening.get(element, ""), value, element)
 
     def call_text(self, name: str, result: str, operands: Sequence[Value]) -> str:
-        """LLVM works out an intrinsic's suffixes from its types; the number only keeps them apart."""
+        """LLVM works out an intrinsic's suffixes from its types; a number keeps them apart."""
         signature = f"{result} @llvm.{name}.@({', '.join(operand.type for operand in operands)})"
         self.declarations.setdefault(signature)
         number = list(self.declarations).index(signature)
-        return f"call {result} @llvm.{name}.{number}({', '.join(operand.typed for operand in operands)})"
+        arguments = ", ".join(operand.typed for operand in operands)
+        return f"call {result} @llvm.{name}.{number}({arguments})"
 
     def call(self, name: str, *operands: Value) -> Value:
         first = operands[0]

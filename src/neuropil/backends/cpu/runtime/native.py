@@ -30,7 +30,7 @@ def _keep_for_ever(kept: object) -> None:
 class Runtime:
     def __init__(self) -> None:
         text = runtime_text(host())
-        self.library = load_code(text, _EXPORTS, lambda: (text, None)).library
+        self.library = load_code({text: lambda: (text, None)}, _EXPORTS)[text].library
         self._run = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self.library["run"])
         self._idle: dict[int, list[int]] = defaultdict(list)
         os.register_at_fork(after_in_child=self._idle.clear)  # a child has none of the workers
