@@ -29,7 +29,7 @@ def scaling(options):
         "batch (lenet, from 512)": lambda n: replace(w.MAIN["lenet"], batch=512 * n),
         "steps (lstm, from 500)": lambda n: replace(w.MAIN["lstm"], steps=500 * n),
         "edges (from 2.1 million)": lambda n: w.Workload(
-            64, (65536,), (w.Sparse(65536, 32 * n), w.Relu(), w.Dense(10)), "adam"
+            64, (65536,), (w.Sparse(65536, 32 * n), w.Relu(), w.Sparse(10, 32 * n)), "adam"
         ),
     }
     for what, workload in sized.items():
