@@ -10,19 +10,23 @@ import neuropil as nl
 from neuropil import layers
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-9}
-BATCHES = (1, 7, 65)
 
 
 class Setup(NamedTuple):
     device: str
     dtype: str
     threads: int
+    batches: tuple[int, ...] = (1, 7, 65)
 
     def model(self, net, seed=0):
         return nl.Model(net, seed=seed, device=self.device, dtype=self.dtype, threads=self.threads)
 
 
-SETUPS = [Setup("reference", "float64", 1), Setup("cpu", "float32", 3), Setup("cpu", "float64", 2)]
+SETUPS = [
+    Setup("reference", "float64", 1),
+    Setup("cpu", "float32", 3),
+    Setup("cpu", "float64", 2, batches=(65,)),  # small batches would compile a second program
+]
 each_setup = pytest.mark.parametrize("setup", SETUPS, ids=lambda s: f"{s.device}-{s.dtype}")
 each_device = pytest.mark.parametrize("device", ["reference", "cpu"])
 
@@ -62,7 +66,7 @@ def assert_gradients(ours, total, leaves, dtype):
         assert_close(ours[name], expected, dtype, f"the gradient of {name}")
 
 
-def check(setup, build, peer, *shapes, steps=None, classes=None, phase="train", batches=BATCHES):
+def check(setup, build, peer, *shapes, steps=None, classes=None, phase="train", batches=None):
     """Checks the result and gradients of `build(*inputs)` against `peer(weights, *inputs)`."""
     random, net = np.random.default_rng(0), nl.Net()
     inputs = [
@@ -75,7 +79,7 @@ def check(setup, build, peer, *shapes, steps=None, classes=None, phase="train", 
     model = setup.model(net)
     disturb(model, random)
     wrt = [*model.params, *(x.name for x in inputs if classes is None)]
-    for rows in batches:
+    for rows in batches or setup.batches:
         lead = (rows,) if steps is None else (rows, steps)
         data = {
             x.name: random.integers(classes, size=lead + x.shape)

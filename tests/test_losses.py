@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import BATCHES, assert_close, assert_gradients, draw, each_device, each_setup, tensors
+from oracle import assert_close, assert_gradients, draw, each_device, each_setup, tensors
 
 import neuropil as nl
 from neuropil import layers, losses
@@ -15,7 +15,7 @@ def check_loss(setup, shape, add, peer, targets, accuracy=None):
     net = nl.Net()
     add(net.add_input("x", shape))
     model, random = setup.model(net), np.random.default_rng(1)
-    for rows in BATCHES:
+    for rows in setup.batches:
         data = {"x": 2 * draw(random, rows, *shape), **targets(random, rows)}
         leaves = tensors(data)
         expected = peer(**leaves)

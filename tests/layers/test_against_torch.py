@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import SETUPS, check, each_setup
+from oracle import SETUPS, Setup, check, each_setup
 
 import neuropil as nl
 from neuropil import layers, ops
@@ -226,3 +226,16 @@ def test_tied_layers_add_their_gradients(setup):
         return layers.dense(layers.tanh(layers.dense(x, 5, params="it")), 5, params="it")
 
     check(setup, build, lambda p, x: F.linear(F.linear(x, *weights(p)).tanh(), *weights(p)), (5,))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_small_convolutional_net_on_any_count_of_threads(threads):
+    def build(x):
+        features = layers.avg_pool2d(layers.tanh(layers.conv2d(x, 13, 3, name="conv")), 2)
+        return layers.dense(layers.flatten(features), 21, name="it")
+
+    def peer(p, x):
+        features = F.avg_pool2d(F.conv2d(x, p["conv.weight"], p["conv.bias"]).tanh(), 2)
+        return F.linear(features.flatten(1), *weights(p))
+
+    check(Setup("cpu", "float64", threads), build, peer, (5, 17, 15))
