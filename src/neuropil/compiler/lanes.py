@@ -65,24 +65,42 @@ def choose_lanes(program: Program, layouts: Layouts) -> Program:
         if _shares_an_operand(equation, layouts)
         for repack in _repacks(equation, layouts) or ()
     }
-    copies: dict[Repack, Tensor] = {}
-    stages: list[Stage] = []
+    copies = _Copies(program, layouts)
     for stage in program.stages:
         repacks = _repacks(stage, layouts) if isinstance(stage, Equation) else None
         if isinstance(stage, Equation) and repacks is not None and worthwhile.issuperset(repacks):
-            for tensor, dimension in repacks:
-                if (tensor, dimension) not in copies:
-                    copy = copies[tensor, dimension] = Tensor(
-                        f"{tensor.name}:repacked", tensor.shape, tensor.kind
-                    )
-                    layouts[copy] = layouts.repacked(tensor, dimension)
-                    axes = axes_of(tensor.shape)
-                    stages.append(replace(define(copy, axes, load(tensor, axes)), lane=ROW))
-            moved = _reading(stage, {repack[0]: copies[repack] for repack in repacks})
-            stages.append(replace(moved, lane=_output_lane(stage, layouts)))
+            moved = _reading(stage, {repack[0]: copies.of(*repack) for repack in repacks})
+            copies.stages.append(replace(moved, lane=_output_lane(stage, layouts)))
         else:
-            stages.append(_each(stage, lambda e: replace(e, lane=e.lane or _lane(e, layouts))))
-    return replace(program, stages=tuple(stages))
+            copies.stages.append(
+                _each(stage, lambda e: replace(e, lane=e.lane or _lane(e, layouts)))
+            )
+    return replace(program, stages=tuple(copies.stages))
+
+
+class _Copies:
+    """The stages so far, among which each repacked tensor is defined when it is first needed."""
+
+    def __init__(self, program: Program, layouts: Layouts) -> None:
+        self.layouts = layouts
+        self.stages: list[Stage] = []
+        self._made: dict[Repack, Tensor] = {}
+        self._transforms = {e.writes[0]: e for e in program.equations if e.unrolled}
+
+    def of(self, tensor: Tensor, dimension: int) -> Tensor:
+        if (tensor, dimension) not in self._made:
+            copy = Tensor(f"{tensor.name}:repacked", tensor.shape, tensor.kind)
+            self._made[tensor, dimension] = copy
+            self.layouts[copy] = self.layouts.repacked(tensor, dimension)
+            axes = axes_of(tensor.shape)
+            value, lane = load(tensor, axes), ROW
+            # A transform makes its source larger, so it is better to repack the source.
+            transform = self._transforms.get(tensor)
+            if transform and (sources := _repacks_along(transform, axes[dimension])):
+                moved = _reading(transform, {repack[0]: self.of(*repack) for repack in sources})
+                value, lane = moved.stores[0].value, axes[dimension]
+            self.stages.append(replace(define(copy, axes, value), lane=lane))
+        return self._made[tensor, dimension]
 
 
 def _output_lane(equation: Equation, layouts: Layouts) -> Expression | None:
@@ -103,6 +121,10 @@ def _repacks(equation: Equation, layouts: Layouts) -> list[Repack] | None:
     lane = _output_lane(equation, layouts)
     if lane is None or layouts.row_block == 1 or not _sums_over_rows(equation):
         return None
+    return _repacks_along(equation, lane)
+
+
+def _repacks_along(equation: Equation, lane: Expression) -> list[Repack] | None:
     needed: dict[Tensor, int] = {}
     for read in equation.loads:
         moving = [d for d, index in enumerate(read.arguments) if lane in index.axes]

@@ -18,14 +18,23 @@ from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.tiles import Tile, choose_tile
 from neuropil.ir.expression import Expression, loads_in
 from neuropil.ir.indexing import terms_of
-from neuropil.ir.tensor import Size, concrete_shape
+from neuropil.ir.tensor import Kind, Size, concrete_shape
 
 _ASSUMED = {Size.ROWS: 256, Size.STEPS: 64}
 """Blocks are chosen for these sizes, and work for any."""
 _TASK_CYCLES = 2000
 _TASKS_PER_THREAD = 4
 _LONG_TAIL = 200
-_LARGEST_SCRATCH = 64 * 1024
+_LARGEST_SCRATCH = 160 * 1024
+
+_FIRST_SHARE, _SECOND_SHARE = 0.6, 0.6
+"""How much of each cache a kernel can count on."""
+_NEAR_BYTES, _FAR_BYTES = 200, 4
+"""Bytes from the second cache, and from beyond it, that hold the arithmetic up for one cycle."""
+_NEAR_LIMIT = 14
+"""Bytes that the second cache can give in a cycle."""
+_CHUNK_CYCLES = 25
+"""To leave a tile and take it up again."""
 
 Sizes = Mapping[Expression, int]
 
@@ -111,9 +120,9 @@ def schedule(kernel: Kernel) -> Schedule:
         key=lambda a: (a.extent is not Size.ROWS, -_stride(kernel, touched, a, tile[a])),
     )
     if not _is_sum(kernel) or not kernel.free:
-        # The vectors of one block of rows share their cache lines.
+        # The rows of one block are neighbours in memory.
         shares_lines = [
-            a for a in order if a.extent is Size.ROWS and 1 < tile[a] < kernel.plan.row_block
+            a for a in order if a.extent is Size.ROWS and tile[a] < kernel.plan.row_block
         ]
         inner_order = sorted(order, key=lambda axis: axis in shares_lines)
         return Schedule(tile, _streaming_block(kernel, order, tile), tuple(inner_order), levels)
@@ -130,7 +139,7 @@ def _streaming_block(kernel: Kernel, order: list[Expression], tile: Tile) -> Siz
     block = _least_block(kernel, order, tile)
     total = kernel.cycles(*_ASSUMED.values()) / max(1, prod(map(_assumed, order)))
     for axis in reversed(order):
-        if axis.extent is Size.ROWS and (kernel.in_scan or 1 < tile[axis] < block[axis]):
+        if axis.extent is Size.ROWS and (kernel.in_scan or tile[axis] < block[axis]):
             break
         wanted = int(_TASK_CYCLES / (total * prod(block.values()))) + 1
         tiles = -(-_assumed(axis) // block[axis])
@@ -158,7 +167,10 @@ class _Blocking:
         ]
         tiles = prod(tile.values()) / (kernel.machine.lanes if kernel.equation.lane in tile else 1)
         is_open = any(isinstance(level.axis.extent, Size) for level in levels)
-        self.needs_scratch = is_open or tiles * kernel.tail_cycles > _LONG_TAIL
+        shares = any(
+            not set(order) <= read.axes for read in kernel.operands if read.kind is Kind.FLOAT
+        )
+        self.needs_scratch = (is_open and shares) or tiles * kernel.tail_cycles > _LONG_TAIL
         whole = kernel.cycles(kernel.plan.row_block * 4, _ASSUMED[Size.STEPS])
         threads = kernel.machine.threads
         self.least_tasks = min(
@@ -222,7 +234,7 @@ class _Blocking:
             )
             saved = kept * (1 - self.tile[axis] / block[axis])
             return sum(panels) - (
-                saved if kept <= self.kernel.machine.first_cache * 0.6 else saved / 8
+                saved if kept <= self.kernel.machine.first_cache * _FIRST_SHARE else saved / 8
             )
 
         axis = min(reversed(self.order), key=traffic)
@@ -235,14 +247,19 @@ class _Blocking:
         if block != self.least:
             extents = concrete_shape([a.extent for a in block], self.kernel.plan.row_block * 2, 16)
             tasks = prod(-(-extent // n) for extent, n in zip(extents, block.values(), strict=True))
-            too_large = sum(size for size, _ in footprints) + scratch > machine.second_cache * 0.6
+            too_large = (
+                sum(size for size, _ in footprints) + scratch > machine.second_cache * _SECOND_SHARE
+            )
             if too_large or scratch > _LARGEST_SCRATCH or tasks < self.least_tasks:
                 return None
         chunks = prod(_assumed(axis) / size for axis, size in chunk.items())
         blocks = prod(_assumed(axis) / size for axis, size in block.items())
         tiles = prod(_assumed(axis) / size for axis, size in self.tile.items())
-        far = sum(size * (1 + 256 / run) for size, run in footprints) / 12
-        near = self._innermost(block, chunk)[1] / 100 + 25 * has_scratch
+        far = sum(size * (1 + 256 / run) for size, run in footprints) / _FAR_BYTES
+        traffic = self._innermost(block, chunk)[1]
+        arithmetic = prod([*self.tile.values(), *chunk.values()]) / machine.lanes / 2
+        near = max(traffic / _NEAR_BYTES, traffic / _NEAR_LIMIT - arithmetic)
+        near += _CHUNK_CYCLES * has_scratch
         return chunks * (blocks * (far + 30) + tiles * near)
 
     def _grown(self, chunk: tuple[int, int] | None) -> tuple[float, Schedule]:

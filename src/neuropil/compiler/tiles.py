@@ -18,6 +18,8 @@ _LATENCY = 4
 """Cycles before an accumulator can be added to again."""
 _LONG_CODE = 200
 """Cycles for one vector, beyond which a second one beside it gains nothing."""
+_LOAD_COST = 0.1
+"""Cycles that a load or a loop's own instruction takes from the arithmetic beside it."""
 _SHORT = 16
 """A processor overlaps reductions of up to this many terms by itself."""
 
@@ -111,7 +113,7 @@ class _Model:
         loads = sum(self._count(tile, axes) for axes in self.loads)
         arithmetic = sum(self._count(tile, axes) * cycles for axes, cycles in self.arithmetic)
         arithmetic += self._count(tile) * self.accumulators / 2
-        return max(loads / 2, arithmetic, self.latency * 1.15) + loads / 16
+        return max(loads / 2, arithmetic, self.latency * 1.15) + (loads + 2) * _LOAD_COST
 
     def cost(self, tile: Tile) -> float:
         """For each point. What an axis leaves over is a smaller tile, with code of its own."""
@@ -124,5 +126,5 @@ class _Model:
             * prod(count for *_, count in parts)
             for parts in itertools.product(*variants)
         ]
-        code = 1 + 0.01 * len(cycles) + 0.003 * self._count(tile)
+        code = 1 + 0.01 * len(cycles) + 0.001 * self._count(tile)
         return sum(cycles) * code / prod(self.extents[axis] for axis in tile)

@@ -155,12 +155,12 @@ class _Rewrite:
         self.result_axes = self._axes(self.store.element, self.free_tiles)
 
     def _axes(self, read: Expression, tiles: list[Expression]) -> tuple[Expression, ...]:
-        """Of the transformed tensor: rows and steps, tiles, points, and then the rest."""
+        """Of the transformed tensor: rows and steps, points, tiles, and then the rest."""
         kept = [
             index for index in read.arguments if index.op == "axis" and index not in self.moving
         ]
         leading = [found for found in kept if isinstance(found.extent, Size)]
-        return (*leading, *[t for t in tiles if t.high], *self.points, *kept[len(leading) :])
+        return (*leading, *self.points, *[t for t in tiles if t.high], *kept[len(leading) :])
 
     def gain(self) -> float:
         def count(axes: Sequence[Expression]) -> int:

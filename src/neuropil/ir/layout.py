@@ -19,9 +19,16 @@ from neuropil.ir.expression import ORIGIN, Expression
 from neuropil.ir.indexing import affine, floor_divide, modulo, plus, times_size
 from neuropil.ir.tensor import Array, Extent, Size, concrete_shape
 
-_CONFLICTING = 256
-"""Strides that are multiples of this many elements would all fall into a few sets of the cache."""
-_SKEW = 16
+_CACHE_WAY = 1024
+"""Elements that lie this far apart compete for one set of the first cache."""
+_FAR = 4096
+
+
+def _skewed(stride: int) -> int:
+    """A little longer, if runs of memory at this distance would otherwise evict each other."""
+    if stride >= _FAR and stride % 16 == 0:  # 25 lines on: any few such runs spread out evenly
+        return stride + (400 - stride) % _CACHE_WAY if (stride + 128) % 512 < 256 else stride
+    return stride + 16 if stride % 256 == 0 else stride
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,8 @@ class Layout:
         for dimension in reversed(self.order):
             outer[dimension] = stride
             stride *= -(-cast(int, self.shape[dimension]) // self.blocks[dimension])
-            if stride % _CONFLICTING == 0 and stride != outer[dimension] and not self.plain:
-                stride += _SKEW
+            if stride != outer[dimension] and not self.plain:
+                stride = _skewed(stride)
         return outer, inner, stride
 
     def strides(self, steps: int) -> list[int]:

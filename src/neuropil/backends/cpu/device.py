@@ -39,7 +39,7 @@ class CpuDevice:
         return PackedStorage(self.layouts[parameter], self.dtype)
 
     def row_class(self, rows: int) -> int:
-        """The rows in a block: two vectors of them, or one where that pads much less, or one row."""
+        """The rows in a block: two vectors of them, or one if that pads much less, or one row."""
         lanes = self.machine.lanes
         vectors = -(-rows // lanes)
         return 1 if rows == 1 else lanes if vectors in (1, 3) else 2 * lanes

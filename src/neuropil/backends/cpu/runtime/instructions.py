@@ -14,6 +14,8 @@ from neuropil.ir.tensor import Array, Tensor
 
 _CYCLES_OF_A_PART = 3000
 """Below this, handing work to another core costs more than it saves."""
+_CYCLES_OF_A_SHARED_RUN = 100_000
+"""Below this, moving the data between the cores' caches does."""
 _CYCLES_WORTH_STEALING = 100_000
 _PARTS_PER_THREAD = 8
 
@@ -30,6 +32,10 @@ class Instructions:
         threads: int,
         state: int,
     ) -> None:
+        whole = sum(
+            c.kernel.cycles(*sizes) * sizes[1] ** c.kernel.in_scan for c in kernels.values()
+        )
+        threads = threads if whole >= _CYCLES_OF_A_SHARED_RUN else 1
         self._addresses, self._sizes, self._threads = addresses, sizes, threads
         self._row_blocks = -(-sizes[0] // plan.row_block)
         self._arrays: list[Array] = []
