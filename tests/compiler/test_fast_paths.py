@@ -82,6 +82,12 @@ def test_a_maximum_of_relus_keeps_only_the_pooled_values():
     assert agree(*pooled(layers.relu), wrt=["relu1"])
 
 
+def test_the_weights_of_many_unsorted_edges_are_gathered_first():
+    edges = nl.Edges(*np.random.default_rng(0).integers(300, size=(2, 40_000)))
+    net, batch = regression((300,), lambda x: layers.sparse(layers.tanh(x), 300, edges), 9)
+    assert "weight:gathered" in agree(net, batch).explain()
+
+
 class Weighted(nl.Neuron):
     weight = nl.param(nl.init.he_normal, per="x")
     bias = nl.param(0.0)

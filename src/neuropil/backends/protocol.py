@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from neuropil.ir.equations import Program
@@ -19,13 +19,37 @@ class Storage(Protocol):
     def write(self, values: Array) -> None: ...
 
 
+class Peers(Protocol):
+    """The other workers, for a request that is `replicated` or of one `subgroup`.
+
+    Buffers are flat and contiguous, in the device's own layout, and their padding holds anything.
+    So all workers need the same kind of device, and the same row class.
+    """
+
+    def start_sums(self, buffers: Sequence[Array]) -> None:
+        """Begins to replace each by its sum over the replicas, with the same bits in all of them."""
+
+    def finish_sums(self) -> None:
+        """Waits for all that were begun."""
+
+    def send(self, buffer: Array, subgroup: int) -> None:
+        """To that part of this replica. The buffer may be overwritten once this returns."""
+
+    def receive(self, buffer: Array, subgroup: int) -> None: ...
+
+    def merge_faults(self, faults: int) -> int:
+        """The bitwise or over all workers. It is called once in each run, before any change."""
+
+
 class Executable(Protocol):
     program: Program
     """Its `inputs` and `outputs` are dicts by `Port`; its `settings` are names."""
     settings: Array
     """float64, in the order of `program.settings`. Write to it in place; it keeps its values."""
 
-    def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
+    def run(
+        self, inputs: Mapping[Port, Array], rows: int, steps: int, peers: Peers | None = None
+    ) -> Fault:
         """Inputs may have any real dtype and memory order. `steps` is 1 without sequences.
 
         Raises `MemoryError` with the planned size if the machine cannot hold the run.

@@ -6,7 +6,7 @@ from functools import partial
 
 from neuropil.compiler.differentiate import differentiate
 from neuropil.compiler.expand import Expansion
-from neuropil.compiler.simplify import take_maxima_first
+from neuropil.compiler.simplify import gather_before_sums, take_maxima_first
 from neuropil.compiler.split import IndexCheck, ordered_axes
 from neuropil.compiler.update import next_value_of, norm_equations, update_equation
 from neuropil.errors import NetError
@@ -44,12 +44,13 @@ def assemble(net: TracedNet, request: Request) -> Program:
     statistics = _next_statistics(expansion)
     expansion.define_all([*outputs.values(), *wanted.values(), *statistics.values()])
     equations = take_maxima_first(expansion.splitter.equations, wanted.values())
+    equations = gather_before_sums(equations)
 
     weights = {name: expansion.parameter(name) for name, _ in request.rules}
     gradients: dict[Tensor, Tensor] = {}
     if loss and (wanted or trains):
         backward, gradients = differentiate(equations, loss, [*wanted.values(), *weights.values()])
-        equations += backward
+        equations += gather_before_sums(backward)
     if request.given_gradients:
         for name, weight in weights.items():
             gradients[weight] = expansion.input(Port("gradient", name), weight.shape)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from neuropil.compiler.differentiate import reachable
 from neuropil.ir.arithmetic import apply, outermost, substitute
@@ -20,8 +21,10 @@ from neuropil.ir.equations import (
     define,
     equations_in,
 )
-from neuropil.ir.expression import FALSE, TRUE, Expression, load, loads_in, walk
+from neuropil.ir.expression import FALSE, TRUE, Expression, axes_of, load, loads_in, walk
 from neuropil.ir.tensor import Kind, Role, Tensor
+
+_LARGE = 1 << 15
 
 
 def drop_gradient_marks(program: Program) -> Program:
@@ -119,6 +122,31 @@ def take_maxima_first(equations: Sequence[Equation], kept: Collection[Tensor]) -
         moved = replace(equation, stores=(inner, *position))
         result.append(moved.rewritten(None, {body: load(source.value, body.arguments)}))
         result.append(define(largest.tensor, equation.axes, apply("maximum", floor, inner.element)))
+    return result
+
+
+def gather_before_sums(equations: Iterable[Equation]) -> list[Equation]:
+    """A sum over `w[table[k]]` reads a copy of `w` in the table's order.
+
+    Jumping about in a large parameter then happens once, and not for every step and block of rows.
+    """
+    result = []
+    for equation in equations:
+        copies = {}
+        for read in equation.loads if equation.reductions and equation.writes[0].has_rows else ():
+            if (
+                len(read.arguments) != 1
+                or read.value.has_rows
+                or cast(int, read.value.shape[0]) < _LARGE
+            ):
+                continue
+            (entry,) = read.arguments
+            if read.kind is Kind.FLOAT and entry.op == "load" and entry.positional:
+                axes = axes_of(entry.value.shape)
+                copy = Tensor(f"{read.value.name}:gathered", entry.value.shape)
+                result.append(define(copy, axes, load(read.value, [load(entry.value, axes)])))
+                copies[read] = load(copy, entry.arguments)
+        result.append(equation.rewritten(None, copies) if copies else equation)
     return result
 
 

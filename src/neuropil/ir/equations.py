@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from typing import Literal
 
 from neuropil.ir.arithmetic import rewrite
 from neuropil.ir.expression import REDUCTIONS, Expression, constant, load, loads_in, walk
@@ -147,7 +148,25 @@ class Gate:
     """Ends the run if a flag is up. Nothing stored is overwritten before it."""
 
 
-Stage = Equation | Scan | Gate
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """Native code returns here, and one of the methods of `backends.protocol.Peers` is called."""
+
+    kind: Literal["start_sums", "finish_sums", "send", "receive", "merge_faults"]
+    tensors: tuple[Tensor, ...] = ()
+    subgroup: int = 0
+    """The other end of a send or a receive."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [] if self.kind == "receive" else list(self.tensors)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [] if self.kind == "send" else list(self.tensors)
+
+
+Stage = Equation | Scan | Gate | Exchange
 
 
 def equations_in(stages: Iterable[Stage]) -> Iterator[Equation]:

@@ -36,6 +36,17 @@ class Request:
     """The rules take their gradients from inputs, and the net is not run."""
     carried: bool = False
     """Sequences go on from an earlier run: what delays and states need goes in and comes out."""
+    replicated: bool = False
+    """Other workers have the batch's other rows: every sum over rows is summed over them too.
+
+    So loss, statistics and gradients are those of the whole batch. A worker may have no rows.
+    """
+    subgroup: int | None = None
+    """Compute only this part of the net, and exchange with the others what crosses between them.
+
+    Only its own parameters are stored and updated. Outputs of shape `()` are known in every part;
+    others only in the part that computes them.
+    """
     find_faults: bool = False
     """Also return the computed indices that the rest of the request would find out of range."""
 
