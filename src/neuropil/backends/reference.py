@@ -9,10 +9,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from neuropil.backends.exchanges import perform
 from neuropil.backends.limits import check_fits
-from neuropil.backends.protocol import Storage
+from neuropil.backends.protocol import Peers, Storage
 from neuropil.compiler.pipeline import build_program
-from neuropil.ir.equations import FAULTS, Equation, Gate, Mode, Program, Scan
+from neuropil.ir.equations import FAULTS, Equation, Exchange, Gate, Mode, Program, Scan
 from neuropil.ir.evaluate import evaluate
 from neuropil.ir.expression import STEP, Expression, size
 from neuropil.ir.printing import show_stages
@@ -45,7 +46,9 @@ class Interpreter:
         self._arrays: dict[Tensor, Array] = {}
         self._sizes = {Size.ROWS: 1, Size.STEPS: 1}
 
-    def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
+    def run(
+        self, inputs: Mapping[Port, Array], rows: int, steps: int, peers: Peers | None = None
+    ) -> Fault:
         self._sizes = {Size.ROWS: rows, Size.STEPS: steps}
         check_fits(_bytes_of(self.program, self.dtype, rows, steps))
         self._arrays = {**self._kept, FAULTS: np.zeros(len(Fault), bool)}
@@ -57,6 +60,9 @@ class Interpreter:
                     if self._arrays[FAULTS].any():
                         break
                     continue
+                if isinstance(stage, Exchange):
+                    self._exchange(stage, peers)
+                    continue
                 for tensor in stage.writes:
                     self._allocate(tensor)
                 if not isinstance(stage, Scan):
@@ -65,7 +71,16 @@ class Interpreter:
                 for step in range(steps)[:: -1 if stage.backward else 1]:
                     for equation in stage.body:
                         self._execute(equation, {STEP: step})
-        return Fault(sum(1 << bit for bit, raised in enumerate(self._arrays[FAULTS]) if raised))
+        return Fault(self._faults())
+
+    def _faults(self) -> int:
+        return sum(1 << bit for bit, raised in enumerate(self._arrays[FAULTS]) if raised)
+
+    def _exchange(self, stage: Exchange, peers: Peers | None) -> None:
+        find = self._allocate if stage.kind == "receive" else self._arrays.__getitem__
+        buffers = [find(tensor).reshape(-1) for tensor in stage.tensors]
+        faults = perform(stage, buffers, self._faults(), peers)
+        self._arrays[FAULTS][:] = [faults & fault for fault in Fault]
 
     def read(self, port: Port) -> Array:
         return self._arrays[self.program.outputs[port]].copy()
@@ -146,7 +161,9 @@ class Interpreter:
             known = self._grid(axes + summed, {**fixed, **dict(zip(summed, point, strict=False))})
             guard, body = evaluate(found.arguments[:2], known, self._arrays, self.dtype)
             whole = shape + (1,) * looped + extents[looped:]
-            terms = np.broadcast_to(np.where(guard, body, neutral), whole).reshape(*shape, -1)
+            terms = np.broadcast_to(np.where(guard, body, neutral), whole).reshape(
+                *shape, prod(extents[looped:])
+            )
             if found.op == "sum":
                 result = result + terms.sum(-1)
             else:

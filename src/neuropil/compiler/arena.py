@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from neuropil.ir.equations import Gate
 from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.tensor import Role, Tensor
 
@@ -23,7 +22,7 @@ def lifetimes(plan: Plan) -> dict[Tensor, tuple[int, int]]:
     program = plan.program
     spans = dict.fromkeys(program.inputs.values(), (-1, -1))
     for number, stage in enumerate(program.stages):
-        for tensor in () if isinstance(stage, Gate) else stage.writes + stage.reads:
+        for tensor in stage.writes + stage.reads:
             if tensor.role in (Role.COMPUTED, Role.INPUT) and not tensor.overwrites:
                 spans[tensor] = (spans.get(tensor, (number,))[0], number)
     for tensor in program.outputs.values():

@@ -56,13 +56,19 @@ def assemble(net: TracedNet, request: Request) -> Program:
             gradients[weight] = expansion.input(Port("gradient", name), weight.shape)
             gradients[weight].like = weight
     outputs.update({Port("gradient", name): gradients[tensor] for name, tensor in wanted.items()})
-    summing, norm = norm_equations(gradients[weight] for weight in weights.values())
+    summing, norm = norm_equations(
+        {gradients[weight]: expansion.subgroup_of(name) for name, weight in weights.items()}
+    )
     equations += summing
     for name, rule in request.rules:
         equations.append(update_equation(expansion, name, rule, gradients[weights[name]], norm))
     for stored, value in statistics.items():
         axes = axes_of(stored.shape)
-        equations.append(define(next_value_of(stored), axes, load(value, axes)))
+        equations.append(
+            define(
+                next_value_of(stored), axes, load(value, axes), expansion.subgroup_of(stored.name)
+            )
+        )
 
     if loss and (weights or statistics):
         equations.append(Equation((), (flag(Fault.LOSS, logical_not(is_finite(load(loss)))),)))
@@ -156,4 +162,4 @@ def _check_equation(expansion: Expansion, number: int, check: IndexCheck) -> Equ
         for port, value in zip(ports, (check.is_bad, check.index), strict=True):
             tensor = expansion.outputs[port] = Tensor(port.name, tuple(a.extent for a in axes))
             stores.append(Store(tensor, axes, to_float(value)))
-    return Equation(axes, tuple(stores))
+    return Equation(axes, tuple(stores), subgroup=expansion.subgroups.get(check.owner))

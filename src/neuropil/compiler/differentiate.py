@@ -58,6 +58,7 @@ def differentiate(
     moved = reachable(wanted, users)
     active = [tensor for tensor in reachable([result], sources) if tensor in moved]
     backward = _Backward({t: Tensor(f"d({t.name})", t.shape, like=t) for t in [*active, *wanted]})
+    backward.subgroups = {t: equation.subgroup for equation in equations for t in equation.writes}
     backward.terms[result].append(ONE)
     for equation in equations:
         store = equation.stores[0]
@@ -65,7 +66,9 @@ def differentiate(
             (backward.reduction if equation.reductions else backward.elementwise)(equation)
     for tensor, gradient in backward.gradients.items():
         value = add(*backward.terms[tensor])
-        backward.equations.append(define(gradient, axes_of(tensor.shape), value))
+        backward.equations.append(
+            define(gradient, axes_of(tensor.shape), value, backward.subgroups.get(tensor))
+        )
     return backward.equations, {tensor: backward.gradients[tensor] for tensor in wanted}
 
 
@@ -90,6 +93,7 @@ class _Backward:
         self.gradients = gradients
         self.terms: dict[Tensor, list[Expression]] = defaultdict(list)
         self.equations: list[Equation] = []
+        self.subgroups: dict[Tensor, int | None] = {}
 
     def reduction(self, equation: Equation) -> None:
         store = equation.stores[0]
@@ -102,7 +106,7 @@ class _Backward:
             # A gradient of zero must stay zero where the body is not finite.
             if _contains(value, _SCALING if equation.conditional else _UNBOUNDED):
                 value = where(logical_not(is_zero(incoming)), value)
-            self.send(read, equation.axes + store.value.value, all_of([guard, condition]), value)
+            self.send(read, equation, all_of([guard, condition]), value)
 
     def elementwise(self, equation: Equation) -> None:
         store, axes = equation.stores[0], equation.axes
@@ -127,32 +131,36 @@ class _Backward:
             if spread <= read.axes and value.op not in ("load", "constant")
         }
         if stores:
-            self.equations.append(Equation(axes, tuple(stores.values())))
+            self.equations.append(
+                Equation(axes, tuple(stores.values()), subgroup=equation.subgroup)
+            )
         elements = {value: made.element for value, made in stores.items()}
         for read, value in flows.items():
-            self.send(read, axes, TRUE, substitute(value, elements))
+            self.send(read, equation, TRUE, substitute(value, elements))
 
     def send(
-        self, read: Expression, axes: tuple[Expression, ...], guard: Expression, value: Expression
+        self, read: Expression, reader: Equation, guard: Expression, value: Expression
     ) -> None:
-        """Adds `value`, at every point of `axes`, to the gradient of what `read` reads there."""
-        tensor = read.value
+        """Adds `value`, at every point of `reader`, to the gradient of what `read` reads there."""
+        tensor, axes = read.value, reader.axes + reader.reduction_axes
         target = axes_of(tensor.shape)
-        part = Tensor(f"d({tensor.name})", tensor.shape, like=tensor)
 
         def separate(found: Expression) -> Expression:
-            if found.op != "sum":
-                return found
-            self.equations.append(define(part, target, found))
+            part = Tensor(f"d({tensor.name})", tensor.shape, like=tensor)
+            self.equations.append(define(part, target, found, reader.subgroup))
             return load(part, target)
 
         if _must_scatter(read):
+            part = Tensor(f"d({tensor.name})", tensor.shape, like=tensor)
             scatter = Store(part, read.arguments, where(guard, value), Mode.SCATTER)
-            self.equations.append(Equation(axes, (scatter,)))
-            self.terms[tensor].append(load(part, target))
+            self.equations.append(Equation(axes, (scatter,), subgroup=reader.subgroup))
+            term = load(part, target)
         else:
             gathered = transposed_sum(read.arguments, axes, guard, value, target)
-            self.terms[tensor] += rewrite([gathered], separate)
+            (term,) = rewrite([gathered], lambda f: separate(f) if f.op == "sum" else f)
+        # Only the finished term crosses to another subgroup, and not all that it is made from.
+        crosses = self.subgroups.setdefault(tensor, reader.subgroup) != reader.subgroup
+        self.terms[tensor].append(separate(term) if crosses else term)
 
 
 def _must_scatter(read: Expression) -> bool:

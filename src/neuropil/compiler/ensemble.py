@@ -158,7 +158,7 @@ class EnsembleExpander(FunctionExpander):
         source = expansion.net.ensembles[connection.source]
         tensor = expansion.source(source.name)
         if connection.delay:
-            tensor = expansion.delayed(tensor, connection.delay)
+            tensor = expansion.delayed(tensor, source.name, connection.delay)
         window = list(self.axes(connection.window))
         example = [ROW, STEP][: len(tensor.shape) - len(source.shape)]
         if connection.all_steps:
@@ -200,7 +200,7 @@ class EnsembleExpander(FunctionExpander):
         expansion = self.expansion
         if field.parameter is None:
             earlier = expansion.delayed(
-                expansion.state(self.ensemble, field.name), 1, field.initial
+                expansion.state(self.ensemble, field.name), self.ensemble.name, 1, field.initial
             )
             return load(earlier, self.example + self.neuron)
         tensor = expansion.parameter(field.parameter)

@@ -26,7 +26,10 @@ class Expansion:
         self.stored: dict[StoredKey, Tensor] = {}
         self.settings: dict[str, Tensor] = {}
         self.fixed_steps: int | None = None
-        self.splitter = Splitter(self.real_step)
+        neurons = [ensemble for ensemble in net.ensembles.values() if ensemble.function]
+        self.subgroups = {ensemble.name: ensemble.subgroup for ensemble in neurons}
+        self._holders = {field.parameter: e.subgroup for e in neurons for field in e.fields}
+        self.splitter = Splitter(self.real_step, self.subgroups)
         self._values: dict[str, Tensor] = {}
         self._rowless = _same_for_all_examples(net, request)
         self._sources: dict[str, Tensor] = {}
@@ -45,6 +48,9 @@ class Expansion:
         label = f"{name}:{field}" if field else name
         made = Tensor(label, self.net.parameters[name].shape, role=Role.STORED, like=like)
         return self.stored.setdefault((name, field), made)
+
+    def subgroup_of(self, parameter: str) -> int | None:
+        return self._holders.get(parameter)
 
     def setting(self, name: str) -> Expression:
         return load(self.settings.setdefault(name, Tensor(name, (), role=Role.SETTINGS)))
@@ -138,7 +144,7 @@ class Expansion:
             )
         return self._states[key]
 
-    def delayed(self, source: Tensor, delay: int, initial: float = 0.0) -> Tensor:
+    def delayed(self, source: Tensor, owner: str, delay: int, initial: float = 0.0) -> Tensor:
         """`source` as it was `delay` steps earlier. As a copy, its readers need no condition."""
         key = (source, delay)
         if key not in self._delayed:
@@ -146,12 +152,13 @@ class Expansion:
             self._delayed[key] = self.later(
                 f"{source.name}[-{delay}]",
                 (Size.ROWS, Size.STEPS, *neurons),
-                lambda: self._earlier(source, neurons, delay, constant(float(initial))),
+                lambda: self._earlier(source, owner, neurons, delay, constant(float(initial))),
+                owner,
             )
         return self._delayed[key]
 
     def _earlier(
-        self, source: Tensor, neurons: tuple[int, ...], delay: int, initial: Expression
+        self, source: Tensor, owner: str, neurons: tuple[int, ...], delay: int, initial: Expression
     ) -> Expression:
         def history(
             step: Expression, axes: tuple[Expression, ...], before: Expression
@@ -169,7 +176,9 @@ class Expansion:
         _, slot, *shifted = axes_of(carry.shape)
         end = plus(size(Size.STEPS), slot)
         following = history(end, tuple(shifted), load(carry, (ROW, end, *shifted)))
-        self.outputs[port] = self.later(f"{source.name}:carry", carry.shape, lambda: following)
+        self.outputs[port] = self.later(
+            f"{source.name}:carry", carry.shape, lambda: following, owner
+        )
         has_begun = nonnegative(plus(self.counter("first_step"), STEP, -delay))
         return history(STEP, axes, where(has_begun, load(carry, (ROW, STEP, *axes)), initial))
 

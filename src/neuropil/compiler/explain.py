@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from neuropil.compiler.kernel import Kernel, kernels_of
 from neuropil.compiler.tiles import choose_tile
-from neuropil.ir.equations import Gate, Scan
+from neuropil.ir.equations import Exchange, Gate, Scan
 from neuropil.ir.expression import Expression
 from neuropil.ir.plan import Machine, Plan
-from neuropil.ir.printing import indent
+from neuropil.ir.printing import indent, show_stages
 from neuropil.ir.tensor import Role, Size
 
 
@@ -53,6 +53,8 @@ def explain(plan: Plan, machine: Machine) -> str:
             lines += indent(
                 line for equation in stage.body for line in _describe(kernels[equation])
             )
+        elif isinstance(stage, Exchange):
+            lines += show_stages([stage])
         elif stage in kernels:
             lines += _describe(kernels[stage])
     return "\n".join(lines)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from neuropil.compiler.layouts import Layouts
 from neuropil.compiler.order import step_offset
-from neuropil.ir.equations import Equation, Gate, Program, Scan, Stage, define
+from neuropil.ir.equations import Equation, Program, Scan, Stage, define
 from neuropil.ir.expression import ZERO, axes_of
 
 
 def shrink_scan_buffers(program: Program, layouts: Layouts) -> None:
     """What no other step and nothing outside the scan reads needs room for one step only."""
     for scan in (stage for stage in program.stages if isinstance(stage, Scan)):
-        others = [s for s in program.stages if s is not scan and not isinstance(s, Gate)]
+        others = [s for s in program.stages if s is not scan]
         lasting = {tensor for stage in others for tensor in stage.reads}
         lasting.update(program.outputs.values())
         lasting.update(r.value for equation in scan.body for r in equation.loads if step_offset(r))

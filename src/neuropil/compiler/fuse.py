@@ -15,7 +15,7 @@ from dataclasses import replace
 from neuropil.compiler.kernel import transposed_axes
 from neuropil.compiler.layouts import Layouts
 from neuropil.compiler.order import overwritten_by, step_offset
-from neuropil.ir.equations import Equation, Gate, Mode, Program, Scan, Stage, equations_in
+from neuropil.ir.equations import Equation, Exchange, Gate, Mode, Program, Scan, Stage, equations_in
 from neuropil.ir.expression import axes_of, load, loads_in, walk
 from neuropil.ir.tensor import Role, Tensor
 
@@ -46,14 +46,14 @@ class _Fusion:
                 position = self._merge_with_a_source(position)
         return self.stages
 
-    def _inputs(self, stage: Equation | Scan) -> set[Tensor]:
+    def _inputs(self, stage: Stage) -> set[Tensor]:
         if self.in_scan and isinstance(stage, Equation):  # other steps are already complete
             return {read.value for read in stage.loads if not step_offset(read)}
         return set(stage.reads)
 
     def _must_follow(self, later: Stage, earlier: Stage) -> bool:
-        if isinstance(later, Gate):
-            return True
+        if isinstance(later, Gate) or (isinstance(later, Exchange) and not later.tensors):
+            return True  # flags are raised before they are merged
         overwritten = overwritten_by(later) if isinstance(later, Equation) else []
         if isinstance(earlier, Gate):
             return bool(overwritten)

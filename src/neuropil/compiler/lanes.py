@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from neuropil.compiler.layouts import Layouts
-from neuropil.ir.equations import Equation, Gate, Program, Scan, Stage, define
+from neuropil.ir.equations import Equation, Program, Scan, Stage, define
 from neuropil.ir.expression import ROW, Expression, axes_of, load
 from neuropil.ir.tensor import Role, Size, Tensor
 
@@ -25,7 +25,7 @@ def stage_inputs(program: Program, layouts: Layouts) -> Program:
     copies: dict[Tensor, Tensor] = {}
     stages: list[Stage] = []
     for stage in program.stages:
-        for tensor in () if isinstance(stage, Gate) or layouts.row_block == 1 else stage.reads:
+        for tensor in () if layouts.row_block == 1 else stage.reads:
             if (
                 tensor.role is Role.INPUT
                 and tensor.has_rows
@@ -44,7 +44,7 @@ def stage_inputs(program: Program, layouts: Layouts) -> Program:
 def _each(stage: Stage, change: Callable[[Equation], Equation]) -> Stage:
     if isinstance(stage, Scan):
         return replace(stage, body=tuple(map(change, stage.body)))
-    return stage if isinstance(stage, Gate) else change(stage)
+    return change(stage) if isinstance(stage, Equation) else stage
 
 
 def _reading(equation: Equation, copies: dict[Tensor, Tensor]) -> Equation:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import ParamSpec
 
 from neuropil.compiler.assemble import assemble
+from neuropil.compiler.exchange import keep_subgroup, share_faults, sum_over_replicas
 from neuropil.compiler.finish import clear_before_scatters, shrink_scan_buffers
 from neuropil.compiler.fuse import fuse
 from neuropil.compiler.lanes import choose_lanes, stage_inputs
@@ -48,6 +49,13 @@ def build_program(net: TracedNet, request: Request) -> Program:
     program = _run(prune, program)
     program = _run(hoist_settings, program)
     program = _run(order, program)
+    if request.subgroup is not None:
+        count = 1 + max(ensemble.subgroup for ensemble in net.ensembles.values())
+        program = _run(prune, _run(keep_subgroup, program, request.subgroup, count))
+    if request.replicated:
+        program = _run(sum_over_replicas, program)
+    if request.replicated or request.subgroup is not None:
+        program = _run(share_faults, program)
     verify_program(program)
     verify_order(program)
     return program
@@ -58,7 +66,7 @@ def build_plan(
 ) -> Plan:
     """Kernels for a processor with vector lanes. `schedule` and `lower` then take each in turn."""
     stored = {tensor: parameters[name] for (name, _), tensor in program.stored.items()}
-    layouts = Layouts(stored, program.equations, machine.lanes, row_block)
+    layouts = Layouts(stored, program.all_subgroups or program.equations, machine.lanes, row_block)
     program = _run(stage_inputs, program, layouts)
     program = _run(use_winograd, program, layouts)
     program = _run(choose_lanes, program, layouts)

@@ -12,7 +12,7 @@ from neuropil.ir.arithmetic import apply, outermost, substitute
 from neuropil.ir.equations import (
     FAULTS,
     Equation,
-    Gate,
+    Exchange,
     Mode,
     Program,
     Scan,
@@ -63,7 +63,7 @@ def _share_equal_results(equations: list[Equation]) -> list[Equation]:
         ):
             original = first.setdefault((equation.axes, store.value), store)
             if original is not store:
-                equation = define(store.tensor, equation.axes, original.element)
+                equation = define(store.tensor, equation.axes, original.element, equation.subgroup)
         shared.append(equation)
     return shared
 
@@ -121,7 +121,8 @@ def take_maxima_first(equations: Sequence[Equation], kept: Collection[Tensor]) -
         inner = replace(largest, tensor=Tensor(largest.tensor.name, largest.tensor.shape))
         moved = replace(equation, stores=(inner, *position))
         result.append(moved.rewritten(None, {body: load(source.value, body.arguments)}))
-        result.append(define(largest.tensor, equation.axes, apply("maximum", floor, inner.element)))
+        floored = apply("maximum", floor, inner.element)
+        result.append(define(largest.tensor, equation.axes, floored, equation.subgroup))
     return result
 
 
@@ -144,7 +145,8 @@ def gather_before_sums(equations: Iterable[Equation]) -> list[Equation]:
             if read.kind is Kind.FLOAT and entry.op == "load" and entry.positional:
                 axes = axes_of(entry.value.shape)
                 copy = Tensor(f"{read.value.name}:gathered", entry.value.shape)
-                result.append(define(copy, axes, load(read.value, [load(entry.value, axes)])))
+                gathered = load(read.value, [load(entry.value, axes)])
+                result.append(define(copy, axes, gathered, equation.subgroup))
                 copies[read] = load(copy, entry.arguments)
         result.append(equation.rewritten(None, copies) if copies else equation)
     return result
@@ -158,13 +160,14 @@ def prune(program: Program) -> Program:
         reads = [found.value for found in loads_in([store.value, *store.index])]
         sources.setdefault(store.tensor, []).extend(reads)
     results = [store.tensor for store in stores if store.tensor.overwrites]
+    results += [t for stage in program.stages if isinstance(stage, Exchange) for t in stage.reads]
     needed = reachable([FAULTS, *results, *program.outputs.values()], sources)
 
     def pruned(stages: Iterable[Stage]) -> Iterator[Stage]:
         for stage in stages:
             if isinstance(stage, Scan):
                 yield replace(stage, body=tuple(equations_in(pruned(stage.body))))
-            elif isinstance(stage, Gate):
+            elif not isinstance(stage, Equation):
                 yield stage
             elif kept := tuple(
                 s for s in stage.stores if s.tensor in needed and s.value is not FALSE

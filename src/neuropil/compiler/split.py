@@ -9,7 +9,7 @@ Each part gets only the axes that it varies along, so what neurons have in commo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from neuropil.ir.arithmetic import (
@@ -73,8 +73,8 @@ def _conditions_of_use(root: Expression) -> dict[Expression, Expression]:
 class Splitter:
     """Collects the equations and index checks of one program."""
 
-    def __init__(self, real_step: Callable[[], Expression]) -> None:
-        self.real_step = real_step
+    def __init__(self, real_step: Callable[[], Expression], subgroups: Mapping[str, int]) -> None:
+        self.real_step, self.subgroups = real_step, subgroups
         self.equations: list[Equation] = []
         self.checks: list[IndexCheck] = []
         self._parts: dict[Expression, Expression] = {}
@@ -104,7 +104,7 @@ class Splitter:
             value = self._hoist(
                 value, owner, lambda part: ROW not in part.axes and _is_costly(part)
             )
-        self.equations.append(define(tensor, axes, where(real, value)))
+        self.equations.append(define(tensor, axes, where(real, value), self.subgroups.get(owner)))
 
     def _reduction(self, found: Expression, owner: str, conditional: bool) -> Expression:
         if found in self._parts:
@@ -128,7 +128,7 @@ class Splitter:
         for key, value in results.items():
             stores.append(Store(Tensor(f"{owner}:{value.op}", shape, value.kind), axes, value))
             self._parts[key] = stores[-1].element
-        self.equations.append(Equation(axes, tuple(stores), conditional))
+        self.equations.append(Equation(axes, tuple(stores), conditional, self.subgroups.get(owner)))
         return self._parts[found]
 
     def _hoist(
@@ -152,7 +152,9 @@ class Splitter:
                     f"{owner}:{part.op}", source.shape, like=source
                 )
                 real = self.real_step() if Size.STEPS in source.shape else TRUE
-                self.equations.append(define(tensor, axes, where(real, value)))
+                self.equations.append(
+                    define(tensor, axes, where(real, value), self.subgroups.get(owner))
+                )
             hoisted[part] = load(self._hoisted[value], read.arguments)
         return substitute(root, hoisted)
 

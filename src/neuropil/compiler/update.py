@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from math import isinf
 
 from neuropil.compiler.expand import Expansion
@@ -37,14 +37,14 @@ def next_value_of(stored: Tensor) -> Tensor:
     return Tensor(stored.name, stored.shape, like=stored, overwrites=stored)
 
 
-def norm_equations(gradients: Iterable[Tensor]) -> tuple[list[Equation], Tensor]:
-    """The length of all the gradients together."""
+def norm_equations(gradients: Mapping[Tensor, int | None]) -> tuple[list[Equation], Tensor]:
+    """The length of all the gradients together, each of which is in some subgroup."""
     equations, squares = [], []
-    for gradient in gradients:
+    for gradient, subgroup in gradients.items():
         element = load(gradient, axes_of(gradient.shape))
         square = Tensor(f"{gradient.name}:square", ())
         axes = tuple(axis for axis in axes_of(gradient.shape) if axis.high)
-        equations.append(define(square, (), total(axes, multiply(element, element))))
+        equations.append(define(square, (), total(axes, multiply(element, element)), subgroup))
         squares.append(load(square))
     norm = Tensor("gradient norm", ())
     return [*equations, define(norm, (), apply("sqrt", add(*squares)))], norm
@@ -81,4 +81,8 @@ def update_equation(
         Store(next_value_of(stored), axes, where(finite, value, load(stored, axes)))
         for stored, value in values.items()
     ]
-    return Equation(axes, (*stores, flag(Fault.UPDATE, logical_not(finite))))
+    return Equation(
+        axes,
+        (*stores, flag(Fault.UPDATE, logical_not(finite))),
+        subgroup=expansion.subgroup_of(name),
+    )

@@ -53,6 +53,8 @@ class Equation:
     stores: tuple[Store, ...]
     conditional: bool = False
     """Where its result goes unused, its operands may not be finite."""
+    subgroup: int | None = None
+    """The part of the net that computes it, unless every part does."""
     lane: Expression | None = None
     """The axis, free or summed, that runs along a vector. `compiler.lanes` chooses it."""
     fused: tuple[str, ...] = ()
@@ -122,9 +124,9 @@ def flag(fault: Fault, condition: Expression) -> Store:
 
 
 def define(
-    tensor: Tensor, axes: tuple[Expression, ...], value: Expression, conditional: bool = False
+    tensor: Tensor, axes: tuple[Expression, ...], value: Expression, subgroup: int | None = None
 ) -> Equation:
-    return Equation(axes, (Store(tensor, axes, value),), conditional)
+    return Equation(axes, (Store(tensor, axes, value),), subgroup=subgroup)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +148,12 @@ class Scan:
 @dataclass(frozen=True, eq=False)
 class Gate:
     """Ends the run if a flag is up. Nothing stored is overwritten before it."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return []
+
+    writes = reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +195,8 @@ class Program:
     settings: dict[str, Tensor] = field(default_factory=dict)
     fixed_steps: int | None = None
     """The length that an ensemble in use gives to all sequences."""
+    all_subgroups: tuple[Equation, ...] = ()
+    """If this is one part: the equations of all, from which each chooses the same layouts."""
 
     @property
     def equations(self) -> list[Equation]:

@@ -120,7 +120,7 @@ def axis(name: str, extent: Extent) -> Expression:
 
 def size(extent: Extent) -> Expression:
     if isinstance(extent, Size):
-        return node("size", Kind.INT, value=extent, bounds=(1, inf))
+        return node("size", Kind.INT, value=extent, bounds=(int(extent is Size.STEPS), inf))
     return constant(extent)
 
 

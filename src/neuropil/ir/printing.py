@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from neuropil.ir.equations import Equation, Gate, Scan, Stage
+from neuropil.ir.equations import Equation, Exchange, Gate, Scan, Stage
 from neuropil.ir.expression import REDUCTIONS, Expression, walk
 
 _INFIX = {
@@ -71,6 +71,8 @@ def show_stages(stages: Iterable[Stage]) -> list[str]:
         if isinstance(stage, Scan):
             lines.append("scan backward:" if stage.backward else "scan:")
             lines += indent(show_stages(stage.body))
+        elif isinstance(stage, Exchange):
+            lines.append(" ".join([stage.kind, *[tensor.name for tensor in stage.tensors]]))
         else:
             lines += ["gate"] if isinstance(stage, Gate) else show_equation(stage)
     return lines

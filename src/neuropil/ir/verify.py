@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from neuropil.errors import CompilerError
-from neuropil.ir.equations import Equation, Gate, Mode, Program, Scan
+from neuropil.ir.equations import Equation, Exchange, Gate, Mode, Program, equations_in
 from neuropil.ir.expression import REDUCTIONS, walk
 from neuropil.ir.printing import show_equation
 from neuropil.ir.tensor import Kind, Role, Tensor
@@ -37,7 +37,8 @@ def verify_equation(equation: Equation) -> None:
 
 def verify_program(program: Program) -> None:
     """Each equation is sound, and each computed tensor is defined exactly once."""
-    defined: set[Tensor] = set()
+    receives = [s for s in program.stages if isinstance(s, Exchange) and s.kind == "receive"]
+    defined = {tensor for stage in receives for tensor in stage.writes}
     for equation in program.equations:
         verify_equation(equation)
         _require(defined.isdisjoint(equation.writes), "a tensor is defined once", equation)
@@ -56,9 +57,9 @@ def verify_order(program: Program) -> None:
             if overwritten:
                 raise CompilerError("broken rule: nothing is overwritten before the gate")
             continue
-        if isinstance(stage, Scan):
+        if not isinstance(stage, Equation):
             written.update(stage.writes)
-        for equation in stage.body if isinstance(stage, Scan) else (stage,):
+        for equation in equations_in([stage]):
             ready = all(t in written for t in equation.reads if t.role is Role.COMPUTED)
             _require(ready, "what is read has been written", equation)
             _require(overwritten.isdisjoint(equation.reads), "no read is overwritten", equation)

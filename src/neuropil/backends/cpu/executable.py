@@ -12,11 +12,13 @@ from neuropil.backends.cpu.buffers import PackedStorage, SharedArena, aligned_ze
 from neuropil.backends.cpu.kernels import compile_kernels
 from neuropil.backends.cpu.runtime.instructions import Instructions
 from neuropil.backends.cpu.runtime.native import runtime
+from neuropil.backends.exchanges import perform
 from neuropil.backends.limits import check_fits
+from neuropil.backends.protocol import Peers
 from neuropil.compiler.arena import plan_arena
 from neuropil.compiler.kernel import kernels_of
 from neuropil.errors import DataError
-from neuropil.ir.equations import FAULTS
+from neuropil.ir.equations import FAULTS, Exchange
 from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.request import Fault, Port, StoredKey
 from neuropil.ir.tensor import LARGEST_INDEX, Array, Kind, Role, Tensor, concrete_shape
@@ -30,7 +32,7 @@ class _Binding:
 
     def __init__(self, owner: CpuExecutable, rows: int, steps: int) -> None:
         plan, machine, arena = owner.plan, owner.machine, owner.arena
-        if not (0 < rows <= LARGEST_INDEX and 0 < steps <= LARGEST_INDEX // 64):
+        if not (0 <= rows <= LARGEST_INDEX and 0 < steps <= LARGEST_INDEX // 64):
             raise DataError(f"a batch cannot have {rows} rows of {steps} steps")
         placed = plan_arena(plan, machine, rows, steps)
         check_fits(placed.size + owner.stored_bytes)
@@ -42,6 +44,11 @@ class _Binding:
             return arena.memory[start : start + placed.sizes[tensor]].view(dtype)
 
         self.outputs = {port: view(tensor) for port, tensor in plan.program.outputs.items()}
+        exchanges = [stage for stage in plan.program.stages if isinstance(stage, Exchange)]
+        self.exchanged = {
+            stage: [view(t)[: plan.layouts[t].elements(rows, steps)] for t in stage.tensors]
+            for stage in exchanges
+        }
         self.plain_inputs, self.packed_inputs = [], []
         for port, tensor in plan.program.inputs.items():
             shape = concrete_shape(tensor.shape, rows, steps)
@@ -83,7 +90,9 @@ class CpuExecutable:
         self._run = runtime().run
         self._key = (object(), 0, 0)
 
-    def run(self, inputs: Mapping[Port, Array], rows: int, steps: int) -> Fault:
+    def run(
+        self, inputs: Mapping[Port, Array], rows: int, steps: int, peers: Peers | None = None
+    ) -> Fault:
         self._key = key = (self._key[0], rows, steps)
         bindings = self.arena.bindings
         binding = bindings.get(key)
@@ -95,7 +104,14 @@ class CpuExecutable:
             view[...] = inputs[port]
         for port, layout, view in binding.packed_inputs:
             layout.pack(inputs[port], view, rows, steps)
-        return _FAULTS[self._run(*binding.instructions.arguments)]
+        faults = 0
+        for arguments, exchange in binding.instructions.stretches:
+            faults |= self._run(*arguments)
+            if exchange:
+                faults = perform(exchange, binding.exchanged[exchange], faults, peers)
+                if faults and exchange.kind == "merge_faults":
+                    break
+        return _FAULTS[faults]
 
     def read(self, port: Port) -> Array:
         layout = self.plan.layouts[self.program.outputs[port]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from neuropil.backends.cpu.kernels import CompiledKernel
 from neuropil.backends.cpu.runtime.native import runtime
-from neuropil.ir.equations import Equation, Gate, Scan
+from neuropil.ir.equations import Equation, Exchange, Gate, Scan
 from neuropil.ir.plan import Plan
 from neuropil.ir.tensor import Array, Tensor
 
@@ -40,17 +40,25 @@ class Instructions:
         self._row_blocks = -(-sizes[0] // plan.row_block)
         self._arrays: list[Array] = []
         self.calls: list[Call] = []
+        ends: list[tuple[int, Exchange | None]] = []
         for stage in plan.program.stages:
-            if isinstance(stage, Scan):
+            if isinstance(stage, Exchange):
+                ends.append((len(self.calls), stage))
+            elif isinstance(stage, Gate):
+                self.calls.append((0, 0, 0, 0))
+            elif isinstance(stage, Scan) and self._row_blocks:
                 self.calls.append(
                     self._scan([kernels[e] for e in stage.body], stage.backward, state)
                 )
-            elif isinstance(stage, Gate):
-                self.calls.append((0, 0, 0, 0))
-            elif stage in kernels:
+            elif isinstance(stage, Equation) and stage in kernels:
                 self.calls.append(self._call(kernels[stage]))
-        self.arguments = (threads, self._place(self.calls), len(self.calls), state)
-        """For `Runtime.run`."""
+        ends.append((len(self.calls), None))
+        starts = [0, *[end for end, _ in ends]]
+        self.stretches = [
+            ((threads, self._place(self.calls[start:end]), end - start, state), exchange)
+            for start, (end, exchange) in zip(starts, ends, strict=False)
+        ]
+        """The arguments of `Runtime.run`, each with the exchange that follows."""
 
     def _place(self, words: Sequence[int] | Sequence[Call]) -> int:
         self._arrays.append(np.array(words, np.uint64))

@@ -14,11 +14,11 @@ from neuropil.backends.cpu.target import Target, host
 
 _WORD = ctypes.c_int64
 _LINE = 128
-_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block")
+_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block", "find_large")
 
 
 def runtime_text(target: Target) -> str:
-    names = ("pool.ll", "runner.ll", "arm.ll" if target.is_arm else "x86.ll")
+    names = ("pool.ll", "runner.ll", "codec.ll", "arm.ll" if target.is_arm else "x86.ll")
     return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
 
 

@@ -1,0 +1,26 @@
+"""What every device does at an exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from neuropil.backends.protocol import Peers
+from neuropil.ir.equations import Exchange
+from neuropil.ir.tensor import Array
+
+
+def perform(exchange: Exchange, buffers: Sequence[Array], faults: int, peers: Peers | None) -> int:
+    """Returns the faults: all workers' after `merge_faults`, and otherwise those given."""
+    assert peers is not None, "a program for several workers needs its peers"
+    match exchange.kind:
+        case "merge_faults":
+            return peers.merge_faults(faults)
+        case "start_sums":
+            peers.start_sums(buffers)
+        case "finish_sums":
+            peers.finish_sums()
+        case "send":
+            peers.send(buffers[0], exchange.subgroup)
+        case "receive":
+            peers.receive(buffers[0], exchange.subgroup)
+    return faults
