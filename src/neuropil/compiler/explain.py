@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from neuropil.compiler.kernel import Kernel, kernels_of
+from neuropil.compiler.pipeline import build_program
 from neuropil.compiler.tiles import choose_tile
+from neuropil.errors import NetError
 from neuropil.ir.equations import Exchange, Gate, Scan
-from neuropil.ir.expression import Expression
+from neuropil.ir.expression import Expression, axes_of
 from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.printing import indent, show_stages
+from neuropil.ir.request import Request
 from neuropil.ir.tensor import Role, Size
+from neuropil.ir.traced import TracedNet
 
 
 def _extent(axis: Expression) -> str:
@@ -33,6 +40,22 @@ def _describe(kernel: Kernel) -> list[str]:
         named = isinstance(lane.extent, Size)
         facts.append(f"vector axis {_extent(lane) if named else f'of {lane.extent} neurons'}")
     return [", ".join(work) or "checks", *indent(["; ".join(facts)])]
+
+
+def explain_sends(net: TracedNet, request: Request, subgroups: Sequence[int]) -> list[str]:
+    """What would cross between the subgroups if each had a worker of its own."""
+    try:
+        parts = {own: build_program(net, replace(request, subgroup=own)) for own in subgroups}
+    except NetError as error:
+        return [f"the subgroups cannot be parted: {error}"]
+    return [
+        f"subgroup {own} sends {tensor.name} ({', '.join(map(_extent, axes_of(tensor.shape)))}) "
+        f"to subgroup {stage.subgroup}"
+        for own, program in parts.items()
+        for stage in program.stages
+        if isinstance(stage, Exchange) and stage.kind == "send"
+        for tensor in stage.tensors
+    ]
 
 
 def explain(plan: Plan, machine: Machine) -> str:

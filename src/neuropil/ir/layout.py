@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import cast
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from neuropil.ir.expression import ORIGIN, Expression
 from neuropil.ir.indexing import affine, floor_divide, modulo, plus, times_size
@@ -89,31 +88,45 @@ class Layout:
                 parts.append((modulo(position, block), inner[dimension]))
         return affine(parts)
 
-    def _pieces(self, memory: Array, values: Array, steps: int) -> list[tuple[Array, Array]]:
+    def view(self, memory: Array, rows: int = 1, steps: int = 1) -> Array | None:
+        """The tensor in its own shape, if one stride for each dimension can describe it."""
+        shape, strides = concrete_shape(self.shape, rows, steps), self.strides(steps)
+        if self.lane is not None and (block := self.blocks[self.lane]) > 1:
+            if shape[self.lane] > block and strides[self.lane] != block:
+                return None
+            strides[self.lane] = 1
+        return _strided(memory, shape, strides)
+
+    def _pieces(
+        self, memory: Array, values: Array, rows: int, steps: int
+    ) -> list[tuple[Array, Array]]:
         """Matching views of both: the whole blocks of the lane dimension, and the rest of it."""
-        strides = [stride * memory.itemsize for stride in self.strides(steps)]
-        if self.lane is None or self.blocks[self.lane] == 1:
-            return [(as_strided(memory, values.shape, strides), values)]
-        lane, block = self.lane, self.blocks[self.lane]
-        values = np.moveaxis(values, lane, -1)
-        strides = [*strides[:lane], *strides[lane + 1 :], strides[lane], memory.itemsize]
+        if (view := self.view(memory, rows, steps)) is not None:
+            return [(view, values)]
+        lane, strides = cast(int, self.lane), self.strides(steps)
+        values, block = np.moveaxis(values, lane, -1), self.blocks[lane]
+        strides = [*strides[:lane], *strides[lane + 1 :], strides[lane], 1]
         whole, rest = divmod(values.shape[-1], block)
-        blocked = as_strided(memory, (*values.shape[:-1], whole + bool(rest), block), strides)
+        blocked = _strided(memory, (*values.shape[:-1], whole + bool(rest), block), strides)
         head = values[..., : whole * block].reshape(*values.shape[:-1], whole, block)
         pieces = [(blocked[..., :whole, :], head)]
         return [*pieces, (blocked[..., whole, :rest], values[..., -rest:])] if rest else pieces
 
     def pack(self, values: Array, memory: Array, rows: int = 1, steps: int = 1) -> None:
-        """For layouts with at most one blocked dimension, as `unpack` is."""
+        """For layouts with at most one blocked dimension, as `view` and `unpack` are."""
         values = np.broadcast_to(values, concrete_shape(self.shape, rows, steps))
-        for inside, outside in self._pieces(memory, values, steps):
+        for inside, outside in self._pieces(memory, values, rows, steps):
             inside[...] = outside
 
     def unpack(self, memory: Array, rows: int = 1, steps: int = 1) -> Array:
         values = np.empty(concrete_shape(self.shape, rows, steps), memory.dtype)
-        for inside, outside in self._pieces(memory, values, steps):
+        for inside, outside in self._pieces(memory, values, rows, steps):
             outside[...] = inside
         return values
+
+
+def _strided(memory: Array, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    return np.ndarray(shape, memory.dtype, memory, 0, [n * memory.itemsize for n in strides])
 
 
 def plain_layout(shape: tuple[Extent, ...]) -> Layout:

@@ -92,7 +92,7 @@ def gradients(
 
 
 def run_checked(engine: Engine, compiled: Compiled, batch: Batch, first_step: int = 0) -> None:
-    if engine.run(compiled, batch, first_step) & Fault.INDEX:
+    if (found := engine.run(compiled, batch, first_step)) and found & Fault.INDEX:
         raise faults.index_error(engine, compiled, batch)
 
 

@@ -30,7 +30,7 @@ class Predictor:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._latest: tuple[Hashable, Compiled, BatchReader] | None = None
+        self._latest: tuple[Hashable, Compiled, BatchReader, list[Port]] | None = None
 
     def predict(
         self, data: Data, output: Names | None, batch_size: int | None, phase: Phase
@@ -39,10 +39,10 @@ class Predictor:
         names = output_names(engine, output)
         key = (names, batch_size, phase)
         if latest is not None and latest[0] == key and (batch := latest[2].recognise(data)):
+            _, compiled, _, ports = latest
             with engine.lock:
-                run_checked(engine, latest[1], batch)
-                read = latest[1].executable.read
-                return as_asked({name: read(Port("value", name)) for name in names}, output)
+                run_checked(engine, compiled, batch)
+                return as_asked({p.name: compiled.executable.read(p) for p in ports}, output)
 
         if is_iterable_of_batches(data, engine.inputs) and not isinstance(data, list):
             raise DataError(
@@ -65,7 +65,7 @@ class Predictor:
                 if batch.rows == dataset.count:
                     reader = BatchReader()
                     reader.remember(data, compiled.needs, batch)
-                    self._latest = (key, compiled, reader)
+                    self._latest = (key, compiled, reader, [Port("value", n) for n in names])
         return as_asked(results, output)
 
     def _room_for(self, name: str, dataset: Dataset) -> Any:

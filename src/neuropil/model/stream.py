@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,18 @@ from neuropil.model.engine import Compiled, Engine
 from neuropil.model.evaluation import Names, as_asked, output_names, run_checked
 
 
+class _Prepared(NamedTuple):
+    """All that is the same from step to step, since working it out takes longer than a step."""
+
+    compiled: Compiled
+    reader: BatchReader
+    sequences: list[Port]
+    at_start: dict[Port, Array]
+    carried: list[Port]
+    results: list[tuple[Port, Any]]
+    """Each with the index that drops its axis of steps."""
+
+
 class Stream:
     """Keeps the state of a batch of sequences between steps. It sees the model's latest weights."""
 
@@ -25,7 +37,7 @@ class Stream:
         self._engine = engine
         # One step of a sequence input looks like an input that is no sequence.
         self._inputs = tuple(replace(ensemble, sequence=False) for ensemble in engine.inputs)
-        self._latest: dict[tuple[str, ...], tuple[Compiled, BatchReader]] = {}
+        self._latest: dict[tuple[str, ...], _Prepared] = {}
         self._remembering: dict[str, set[str]] = {}
         """The states, and ensembles with a delay, that can be streamed; and the inputs of each."""
         for name, ensemble in engine.readable.items():
@@ -43,32 +55,28 @@ class Stream:
     def step(self, data: Data, output: Names | None = None) -> Any:
         """As `predict`, for one step: arrays are `(examples, ...)`, with no axis of steps."""
         engine, names = self._engine, output_names(self._engine, output)
-        compiled, batch = self._read(data, names)
+        known = self._latest.get(names)
+        if known is None or (batch := known.reader.recognise(data)) is None:
+            known, batch = self._prepare(data, names)
         if self._steps and batch.rows != self._rows:
             raise DataError(
                 f"the stream holds the state of {self._rows} examples, but the data has "
                 f"{batch.rows}: call reset() to begin new sequences"
             )
-        for port, values in batch.inputs.items():
-            if engine.net.ensembles[port.name].sequence:
-                batch.inputs[port] = values[:, None]
-        batch.inputs[LENGTHS] = np.ones(batch.rows, np.int32)
+        inputs, read = batch.inputs, known.compiled.executable.read
+        for port in known.sequences:
+            inputs[port] = inputs[port][:, None]
+        inputs.update(known.at_start)
         with engine.lock:
-            batch.inputs |= compiled.carry_in(batch.rows, self._carry)
-            run_checked(engine, compiled, batch, self._steps)
-            results = {name: compiled.executable.read(Port("value", name)) for name in names}
-            self._carry |= compiled.carry_out()
+            inputs.update(self._carry)
+            run_checked(engine, known.compiled, batch, self._steps)
+            results = {port.name: read(port)[part] for port, part in known.results}
+            for port in known.carried:
+                self._carry[port] = read(port)
             self._steps, self._rows = self._steps + 1, batch.rows
-        for name in names:
-            if engine.readable[name].sequence:
-                results[name] = results[name][:, 0]
         return as_asked(results, output)
 
-    def _read(self, data: Data, names: tuple[str, ...]) -> tuple[Compiled, Batch]:
-        if names in self._latest:
-            compiled, reader = self._latest[names]
-            if batch := reader.recognise(data):
-                return compiled, batch
+    def _prepare(self, data: Data, names: tuple[str, ...]) -> tuple[_Prepared, Batch]:
         engine = self._engine
         sources = graph.upstream(engine.net, [engine.readable[name].name for name in names])
         graph.refuse_all_steps(sources, "a stream")
@@ -80,5 +88,16 @@ class Stream:
         others = [name for name, inputs in self._remembering.items() if inputs <= given]
         request = Request(values=tuple(dict.fromkeys([*others, *names])), carried=True)
         compiled = engine.program(request, batch.rows)
-        self._latest[names] = (compiled, reader)
-        return compiled, batch
+        zeros = compiled.carry_in(batch.rows, {})
+        self._latest[names] = _Prepared(
+            compiled,
+            reader,
+            sequences=[port for port in batch.inputs if engine.net.ensembles[port.name].sequence],
+            at_start={LENGTHS: np.ones(batch.rows, np.int32), **zeros},
+            carried=list(zeros),
+            results=[
+                (Port("value", n), np.s_[:, 0] if engine.readable[n].sequence else ...)
+                for n in names
+            ],
+        )
+        return self._latest[names], batch

@@ -13,7 +13,7 @@ from neuropil.backends.cpu.target import host
 from neuropil.backends.limits import check_fits, default_threads
 from neuropil.backends.protocol import Storage
 from neuropil.compiler.arena import plan_arena
-from neuropil.compiler.explain import explain
+from neuropil.compiler.explain import explain, explain_sends
 from neuropil.compiler.layouts import parameter_layouts
 from neuropil.compiler.pipeline import build_plan, build_program
 from neuropil.ir.plan import Plan
@@ -59,7 +59,11 @@ class CpuDevice:
         )
 
     def explain(self, request: Request, rows: int, steps: int) -> str:
-        return explain(self.plan(request, self.row_class(rows)), self.machine)
+        subgroups = sorted({e.subgroup for e in self.net.ensembles.values() if e.function})
+        texts = [explain(self.plan(request, self.row_class(rows)), self.machine)]
+        if len(subgroups) > 1 and request.subgroup is None:
+            texts += explain_sends(self.net, request, subgroups)
+        return "\n".join(texts)
 
     def arena_bytes(self, request: Request, rows: int, steps: int) -> int:
         return plan_arena(self.plan(request, self.row_class(rows)), self.machine, rows, steps).size

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from math import prod
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from neuropil.errors import DataError
 from neuropil.ir.equations import FAULTS, Exchange
 from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.request import Fault, Port, StoredKey
-from neuropil.ir.tensor import LARGEST_INDEX, Array, Kind, Role, Tensor, concrete_shape
+from neuropil.ir.tensor import LARGEST_INDEX, Array, Kind, Role, Tensor
 
 _FAULTS = [Fault(bits) for bits in range(8)]
 _MOST_BINDINGS = 256
@@ -43,7 +43,16 @@ class _Binding:
             dtype = np.int32 if tensor.kind is Kind.INT else owner.dtype
             return arena.memory[start : start + placed.sizes[tensor]].view(dtype)
 
-        self.outputs = {port: view(tensor) for port, tensor in plan.program.outputs.items()}
+        def shaped(tensor: Tensor) -> Array | None:
+            return plan.layouts[tensor].view(view(tensor), rows, steps)
+
+        def reader(tensor: Tensor) -> Callable[[], Array]:
+            whole = shaped(tensor)
+            unpack = partial(plan.layouts[tensor].unpack, view(tensor), rows, steps)
+            return unpack if whole is None else whole.copy
+
+        self.readers = {port: reader(tensor) for port, tensor in plan.program.outputs.items()}
+        self.numbers = {port: view(t) for port, t in plan.program.outputs.items() if not t.shape}
         exchanges = [stage for stage in plan.program.stages if isinstance(stage, Exchange)]
         self.exchanged = {
             stage: [view(t)[: plan.layouts[t].elements(rows, steps)] for t in stage.tensors]
@@ -51,9 +60,8 @@ class _Binding:
         }
         self.plain_inputs, self.packed_inputs = [], []
         for port, tensor in plan.program.inputs.items():
-            shape = concrete_shape(tensor.shape, rows, steps)
-            if plan.layouts[tensor].plain:
-                self.plain_inputs.append((port, view(tensor)[: prod(shape)].reshape(shape)))
+            if (whole := shaped(tensor)) is not None:
+                self.plain_inputs.append((port, whole))
             else:
                 self.packed_inputs.append((port, plan.layouts[tensor], view(tensor)))
         base = arena.memory.ctypes.data
@@ -114,9 +122,9 @@ class CpuExecutable:
         return _FAULTS[faults]
 
     def read(self, port: Port) -> Array:
-        layout = self.plan.layouts[self.program.outputs[port]]
-        return layout.unpack(self.arena.bindings[self._key].outputs[port], *self._key[1:])
+        values: Array = self.arena.bindings[self._key].readers[port]()
+        return values
 
     def read_number(self, port: Port) -> float:
-        number: float = self.arena.bindings[self._key].outputs[port].item(0)
+        number: float = self.arena.bindings[self._key].numbers[port].item(0)
         return number
