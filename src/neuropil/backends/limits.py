@@ -8,8 +8,6 @@ from functools import cache
 from math import ceil
 from pathlib import Path
 
-import psutil
-
 _RANKS_ON_HOST = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
@@ -35,7 +33,7 @@ def default_threads() -> int:
 @cache
 def _memory() -> int:
     limits = _numbers_in("memory.max") + _numbers_in("memory/memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().total), *limits])
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
 def check_fits(planned: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from neuropil.compiler.functions import Functions
 from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.transforms import expand_transform
 from neuropil.ir import indexing
 from neuropil.ir.arithmetic import rebuild, rewrite, substitute
 from neuropil.ir.expression import TRUE, Expression, load, node, size, walk
@@ -53,7 +54,7 @@ def safe_values(
             return load(found.value, safe_index(kernel, found.value, found.arguments, known))
         return functions.expand(found)
 
-    return rewrite(roots, made_safe)
+    return rewrite(rewrite(roots, expand_transform), made_safe)
 
 
 class Unroller:

@@ -16,7 +16,7 @@ from neuropil.compiler.kernel import transposed_axes
 from neuropil.compiler.layouts import Layouts
 from neuropil.compiler.order import overwritten_by, step_offset
 from neuropil.ir.equations import Equation, Exchange, Gate, Mode, Program, Scan, Stage, equations_in
-from neuropil.ir.expression import axes_of, load, loads_in, walk
+from neuropil.ir.expression import axes_of, load, loads_in
 from neuropil.ir.tensor import Role, Tensor
 
 _LARGEST_TRANSPOSING = 80
@@ -90,7 +90,7 @@ class _Fusion:
         if source.axes and source.lane is not user.lane:
             return False
         transposed = set.union(*[transposed_axes(e, self.layouts) for e in pair])
-        nodes = len(walk(source.roots + user.roots))
+        nodes = len({*source.nodes, *user.nodes})
         if nodes > (_LARGEST_TRANSPOSING if transposed else _LARGEST) or len(transposed) > 1:
             return False
         unrolls = bool(source.unrolled), bool(user.unrolled)

@@ -15,7 +15,7 @@ from neuropil.ir.tensor import Kind, Role, Tensor, concrete_shape
 
 _CYCLES = {
     "divide": 4, "sqrt": 5, "exp": 8, "log": 16, "log1p": 20, "tanh": 14, "sigmoid": 12,
-    "softplus": 28, "erf": 18, "sin": 10, "cos": 10, "power": 30, "hash": 4,
+    "softplus": 28, "erf": 18, "sin": 10, "cos": 10, "power": 30, "hash": 4, "transform": 10,
 }  # fmt: skip
 
 
@@ -105,7 +105,7 @@ class Kernel:
             equation.lane,
         ]
         parts += [(t.kind, t.role, layouts[t]) for t in self.tensors]
-        for found in walk(equation.roots):
+        for found in equation.nodes:
             numbers[found] = len(numbers)
             value = (
                 (slots[found.value], found.low, found.high) if found.op == "load" else found.value

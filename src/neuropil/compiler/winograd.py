@@ -13,7 +13,7 @@ much as the direct sum, and a value that is not finite spoils its whole tile.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import cast
@@ -21,8 +21,9 @@ from typing import cast
 import numpy as np
 
 from neuropil.compiler.layouts import Layouts
+from neuropil.compiler.transforms import transform
 from neuropil.ir import indexing
-from neuropil.ir.arithmetic import add, choose, fused, multiply, subtract, total, where
+from neuropil.ir.arithmetic import multiply, total, where
 from neuropil.ir.equations import Equation, Program, Stage, define
 from neuropil.ir.expression import ZERO, Expression, axes_of, axis, load
 from neuropil.ir.indexing import affine, all_of, conjuncts, terms_of, within
@@ -98,36 +99,6 @@ def _slides(equation: Equation, sliding: Expression, other: Expression) -> list[
     return slides if is_plain and fits and is_guarded and sliding.value.has_rows else []
 
 
-def _combination(weights: Array, values: Sequence[Expression]) -> Expression:
-    """Mirrored points share the sum or difference of two columns, or of two halves of a row."""
-    terms = [(float(w), value) for w, value in zip(weights, values, strict=True) if abs(w) > 1e-9]
-    if len(terms) >= 4 and np.isclose(abs(weights[1]), abs(weights[2]), rtol=1e-9):
-        pair = add if weights[1] * weights[2] > 0 else subtract
-        rest = [(float(weights[n]), values[n]) for n in (0, 5) if abs(weights[n]) > 1e-9]
-        terms = rest + [(float(weights[n]), pair(values[n], values[n + 1])) for n in (1, 3)]
-    terms.sort(key=lambda term: term[0] != 1)
-    result = multiply(*terms[0])
-    for weight, value in terms[1:]:
-        result = fused(weight, value, result)
-    return result
-
-
-def _transform(
-    matrices: Sequence[Array],
-    selectors: Sequence[Expression],
-    element: Callable[[int, int], Expression],
-) -> Expression:
-    """Element `selectors` of `first @ elements @ second.T`."""
-    first, second = matrices
-
-    def along_second(row: int) -> Expression:
-        values = [element(row, column) for column in range(second.shape[1])]
-        return choose(selectors[1], [_combination(weights, values) for weights in second])
-
-    rows = [along_second(row) for row in range(first.shape[1])]
-    return choose(selectors[0], [_combination(weights, rows) for weights in first])
-
-
 def _read_or_zero(read: Expression, changed: dict[int, Expression]) -> Expression:
     index = [changed.get(dimension, part) for dimension, part in enumerate(read.arguments)]
     inside = all_of(within(part, read.value.shape[d]) for d, part in changed.items())
@@ -186,36 +157,13 @@ class _Rewrite:
         return define(tensor, axes, value).with_axes(axes_of(tensor.shape))
 
     def equations(self) -> list[Equation]:
-        slides = self.slides
         interpolation = np.linalg.inv(_evaluation(_SPAN)).T
         # A 1 in each row saves a product. The other operand's transform makes up for the scale.
         scale = np.array([row[np.abs(row) > 1e-9][-1] for row in interpolation])[:, None]
-
-        def sliding_element(*place: int) -> Expression:
-            tiles = zip(self.free_tiles, self.summed_tiles, strict=True)
-            return _read_or_zero(self.sliding, {
-                slide.dimension: affine(zip(tile, slide.tiles, strict=True), slide.offset + at)
-                for slide, tile, at in zip(slides, tiles, place, strict=True)
-            })  # fmt: skip
-
-        def other_element(*place: int) -> Expression:
-            changed = {}
-            for slide, tile, at in zip(slides, self.summed_tiles, place, strict=True):
-                position = affine([(tile, slide.tiles[1])], at)
-                flipped = indexing.minus(int(slide.summed.high), position)
-                changed[self.other.arguments.index(slide.summed)] = (
-                    flipped if slide.flipped else position
-                )
-            return _read_or_zero(self.other, changed)
-
-        matrices = [interpolation / scale] * 2
         first = self._define(
-            self.sliding, self.sliding_axes, _transform(matrices, self.points, sliding_element)
+            self.sliding, self.sliding_axes, self._sliding_tile(interpolation / scale)
         )
-        matrices = [_evaluation(slide.tiles[1]) * scale for slide in slides]
-        second = self._define(
-            self.other, self.other_axes, _transform(matrices, self.points, other_element)
-        )
+        second = self._define(self.other, self.other_axes, self._other_tile(scale))
         product = multiply(
             load(first.writes[0], self.sliding_axes), load(second.writes[0], self.other_axes)
         )
@@ -223,20 +171,40 @@ class _Rewrite:
             a for a in self.equation.reduction_axes if a not in self.moving
         ] + self.summed_tiles
         sums = self._define(self.store.element, self.result_axes, total(summed, product))
+        result = define(self.store.tensor, self.equation.axes, self._result(sums.writes[0]))
+        return [first, second, sums, result]
 
-        def result_element(*place: int) -> Expression:
-            tiles = [indexing.floor_divide(slide.free, slide.tiles[0]) for slide in slides]
-            index = dict(
-                zip(
-                    self.free_tiles + self.points, [*tiles, *map(indexing.plus, place)], strict=True
-                )
+    def _sliding_tile(self, matrix: Array) -> Expression:
+        places = axes_of([_SPAN, _SPAN], "place")
+        tiles = zip(self.free_tiles, self.summed_tiles, strict=True)
+        changed = {
+            slide.dimension: affine(
+                [*zip(tile, slide.tiles, strict=True), (place, 1)], slide.offset
             )
-            return load(sums.writes[0], [index.get(found, found) for found in self.result_axes])
+            for slide, tile, place in zip(self.slides, tiles, places, strict=True)
+        }
+        return transform([matrix] * 2, self.points, places, _read_or_zero(self.sliding, changed))
 
-        matrices = [_evaluation(slide.tiles[0]).T for slide in slides]
-        within_tile = [indexing.modulo(slide.free, slide.tiles[0]) for slide in slides]
-        result = _transform(matrices, within_tile, result_element)
-        return [first, second, sums, define(self.store.tensor, self.equation.axes, result)]
+    def _other_tile(self, scale: Array) -> Expression:
+        places = axes_of([slide.tiles[1] for slide in self.slides], "place")
+        changed = {}
+        for slide, tile, place in zip(self.slides, self.summed_tiles, places, strict=True):
+            position = affine([(tile, slide.tiles[1]), (place, 1)])
+            flipped = indexing.minus(int(slide.summed.high), position)
+            changed[self.other.arguments.index(slide.summed)] = (
+                flipped if slide.flipped else position
+            )
+        matrices = [_evaluation(slide.tiles[1]) * scale for slide in self.slides]
+        return transform(matrices, self.points, places, _read_or_zero(self.other, changed))
+
+    def _result(self, sums: Tensor) -> Expression:
+        places = axes_of([_SPAN, _SPAN], "place")
+        tiles = [indexing.floor_divide(slide.free, slide.tiles[0]) for slide in self.slides]
+        index = dict(zip(self.free_tiles + self.points, [*tiles, *places], strict=True))
+        element = load(sums, [index.get(found, found) for found in self.result_axes])
+        matrices = [_evaluation(slide.tiles[0]).T for slide in self.slides]
+        within_tile = [indexing.modulo(slide.free, slide.tiles[0]) for slide in self.slides]
+        return transform(matrices, within_tile, places, element)
 
 
 def _rewritten(stage: Stage, layouts: Layouts) -> Sequence[Stage]:

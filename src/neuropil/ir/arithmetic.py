@@ -225,7 +225,7 @@ def rebuild(original: Expression, arguments: tuple[Expression, ...]) -> Expressi
         return indexing.same_index(*arguments)
     if op in _BUILDERS:
         return _BUILDERS[op](*arguments)
-    if op in REDUCTIONS:
+    if op in REDUCTIONS or op == "transform":
         return node(op, original.kind, arguments, original.value)
     return apply(op, *arguments)
 

@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Literal
 
 from neuropil.ir.arithmetic import rewrite
-from neuropil.ir.expression import REDUCTIONS, Expression, constant, load, loads_in, walk
+from neuropil.ir.expression import REDUCTIONS, Expression, constant, load, walk
 from neuropil.ir.request import Fault, Port, StoredKey
 from neuropil.ir.tensor import Kind, Role, Tensor
 
@@ -65,18 +65,22 @@ class Equation:
         return [root for store in self.stores for root in (store.value, *store.index)]
 
     @cached_property
+    def nodes(self) -> list[Expression]:
+        return walk(self.roots)
+
+    @cached_property
     def loads(self) -> list[Expression]:
-        return loads_in(self.roots)
+        return [found for found in self.nodes if found.op == "load"]
 
     @cached_property
     def reductions(self) -> list[Expression]:
-        return [found for found in walk(self.roots) if found.op in REDUCTIONS]
+        return [found for found in self.nodes if found.op in REDUCTIONS]
 
     @property
     def reduction_axes(self) -> tuple[Expression, ...]:
         return self.reductions[0].value if self.reductions else ()
 
-    @property
+    @cached_property
     def reads(self) -> list[Tensor]:
         return list(dict.fromkeys(found.value for found in self.loads))
 
@@ -90,9 +94,14 @@ class Equation:
 
     @cached_property
     def unrolled(self) -> dict[Expression, int]:
-        """The axes that `choose` selects by, each with the count of its options."""
-        choices = [found for found in walk(self.roots) if found.op == "choose"]
-        return {axis: len(c.arguments) - 1 for c in choices for axis in c.arguments[0].axes}
+        """The axes that select a transform's element, each with the count of those."""
+        return {
+            axis: len(matrix)
+            for found in self.nodes
+            if found.op == "transform"
+            for selector, matrix in zip(found.arguments, found.value[1], strict=False)
+            for axis in selector.axes
+        }
 
     def with_axes(self, axes: tuple[Expression, ...]) -> Equation:
         """The same, with its axes renamed."""

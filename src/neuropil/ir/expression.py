@@ -12,6 +12,7 @@ Nodes are interned, so equal expressions are one object and `is` compares them. 
                | exp | log | ... | surrogate(value, like) | stop_gradient
     any kind   where(condition, a, b) | choose(selector, option...)
     reduction  sum[axes](guard, body) | max[axes](guard, body) | argmax[axes](guard, body, position)
+    transform  transform[axes, matrices](selector, selector, element)
 
 A load outside its tensor gives some element of it, never anything else: back ends clamp every
 index that they cannot prove to be inside.
@@ -23,6 +24,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from math import inf
 from typing import Any
 
@@ -86,11 +88,16 @@ def node(
     made = Expression()
     made.op, made.kind, made.arguments, made.value = op, kind, arguments, value
     made.low, made.high = bounds
-    made.axes = frozenset().union(*[argument.axes for argument in arguments])
+    made.axes = arguments[0].axes if arguments else frozenset()
+    for argument in arguments:
+        if not argument.axes <= made.axes:
+            made.axes = made.axes | argument.axes
     if op == "axis":
         made.axes = frozenset((made,))
     elif op in REDUCTIONS or op == "any":
         made.axes -= frozenset(value)
+    elif op == "transform":
+        made.axes -= frozenset(value[0])
     reads_data = op == "variable" or (isinstance(value, Tensor) and value.role is not Role.TABLE)
     made.positional = not reads_data and all(argument.positional for argument in arguments)
     own = zlib.crc32(f"{op}{value!r}".encode())
@@ -99,11 +106,16 @@ def node(
         return _interned.setdefault(key, made)
 
 
+@lru_cache(maxsize=1024)
+def _whole_constant(value: int) -> Expression:
+    return node("constant", Kind.INT, value=value, bounds=(value, value))
+
+
 def constant(value: float) -> Expression:
     if isinstance(value, bool):
         return node("constant", Kind.BOOL, value=value)
     if isinstance(value, int):
-        return node("constant", Kind.INT, value=value, bounds=(value, value))
+        return _whole_constant(value)
     return node("constant", Kind.FLOAT, value=float(value))
 
 
@@ -152,16 +164,21 @@ def walk(
     """Every node once, arguments first. It does not recurse, so depth is no limit."""
     order: list[Expression] = []
     seen: set[Expression] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        current, expanded = stack.pop()
-        if expanded:
-            order.append(current)
-        elif current not in seen:
-            seen.add(current)
-            stack.append((current, True))
-            if descend is None or descend(current):
-                stack.extend([(a, False) for a in reversed(current.arguments) if a not in seen])
+    path: list[Expression] = []
+    pending = [iter(roots)]
+    while pending:
+        for current in pending[-1]:
+            if current not in seen:
+                seen.add(current)
+                if current.arguments and (descend is None or descend(current)):
+                    path.append(current)
+                    pending.append(iter(current.arguments))
+                    break
+                order.append(current)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

@@ -1,29 +1,22 @@
-"""Machine code in this process, and its cache on disk.
-
-The cache is the user's cache folder, or `NEUROPIL_CACHE`. A file is written whole or not at all and
-carries its own checksum, so a damaged, shared or read-only cache costs time and nothing else.
-"""
+"""Machine code in this process, from the cache or from LLVM."""
 
 from __future__ import annotations
 
 import hashlib
 import itertools
 import json
-import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from neuropil.backends.cache import cache_folder, read_entry, source_digest, write_entry
 from neuropil.backends.cpu.target import host
 
 Writer = Callable[[], tuple[str, Any]]
@@ -40,14 +33,9 @@ class Code:
     details: Any
 
 
-@cache
-def _compiler_digest() -> bytes:
-    package = Path(__file__).parents[2]
-    digest = hashlib.sha256(f"{host()} {llvmlite.__version__}".encode())
-    for folder in ("ir", "compiler", "backends/cpu"):
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.digest()
+def _file_name(signature: str) -> str:
+    source = source_digest("ir", "compiler", "backends/cpu")
+    return hashlib.sha256(source + f"{host()} {signature}".encode()).hexdigest()
 
 
 @cache
@@ -57,25 +45,9 @@ def _engine() -> Any:
     return llvm.create_lljit_compiler()
 
 
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(path.name.encode() + stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    return None
-
-
-def _write(path: Path, entry: bytes) -> None:
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(path.name.encode() + entry).digest() + entry)
-        os.replace(file.name, path)
-
-
 def _compile(path: Path, text: str, details: Any) -> bytes:
     entry = json.dumps(details).encode() + b"\n" + host().object_code(text)
-    _write(path, entry)
+    write_entry(path, entry)
     return entry
 
 
@@ -103,12 +75,9 @@ def _background() -> Iterator[Executor]:
 
 def load_code(writers: Mapping[str, Writer], names: Sequence[str]) -> dict[str, Code]:
     """By signature. A writer is called only if the cache lacks its code."""
-    folder = Path(os.environ.get("NEUROPIL_CACHE") or platformdirs.user_cache_dir("neuropil"))
-    paths = {
-        key: folder / hashlib.sha256(_compiler_digest() + key.encode()).hexdigest()
-        for key in writers
-    }
-    entries = {key: entry for key, path in paths.items() if (entry := _read(path))}
+    folder = cache_folder()
+    paths = {key: folder / _file_name(key) for key in writers}
+    entries = {key: entry for key, path in paths.items() if (entry := read_entry(path))}
     if missing := [key for key in writers if key not in entries]:
         with _background() as pool:
             jobs = {key: pool.submit(_compile, paths[key], *writers[key]()) for key in missing}

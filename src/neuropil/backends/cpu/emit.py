@@ -21,7 +21,7 @@ _FLOATS = {4: "float", 8: "double"}
 
 
 def emit(kernel: Kernel, loops: Loops) -> str:
-    emitter = _Emitter(kernel, loops)
+    emitter = Emitter(kernel, loops)
     emitter.statements(loops.body)
     return "\n".join([
         "define void @kernel(ptr %arguments, i64 %first, i64 %end, i64 %step) nounwind "
@@ -33,7 +33,7 @@ def emit(kernel: Kernel, loops: Loops) -> str:
     ])  # fmt: skip
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, kernel: Kernel, loops: Loops) -> None:
         self.builder = builder = Builder()
         self.machine, self.lane = kernel.machine, loops.lane

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -12,12 +11,7 @@ from math import prod
 from typing import Any
 
 from neuropil.backends.cpu.code import Code, load_code
-from neuropil.backends.cpu.emit import emit
 from neuropil.compiler.kernel import Kernel
-from neuropil.compiler.lower import lower
-from neuropil.compiler.pipeline import dumping
-from neuropil.compiler.schedule import schedule
-from neuropil.ir.loops import show_statements, verify_loops
 from neuropil.ir.tensor import concrete_shape
 
 _loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
@@ -39,20 +33,16 @@ class CompiledKernel:
         return prod(-(-n // block) for n, block in zip(extents, self.code.details, strict=True))
 
 
-def write_kernel(kernel: Kernel) -> tuple[str, Any]:
-    """LLVM's text, and the size of a task along each free axis."""
-    chosen = schedule(kernel)
-    loops = lower(kernel, chosen)
-    verify_loops(loops)
-    if dumping():
-        print(f"== {chosen}", *show_statements(loops.body), sep="\n", file=sys.stderr)
-    return emit(kernel, loops), [chosen.block[axis] for axis in kernel.free]
+def _write(kernel: Kernel) -> tuple[str, Any]:
+    from neuropil.backends.cpu.writing import write_kernel  # with a warm cache, it is never loaded
+
+    return write_kernel(kernel)
 
 
 def compile_kernels(kernels: Iterable[Kernel]) -> list[CompiledKernel]:
     signatures = {kernel: kernel.signature() for kernel in kernels}
     codes = {key: code for key in signatures.values() if (code := _loaded.get(key))}
-    writers = {key: partial(write_kernel, k) for k, key in signatures.items() if key not in codes}
+    writers = {key: partial(_write, k) for k, key in signatures.items() if key not in codes}
     fresh = load_code(writers, ["kernel"])
     _loaded.update(fresh)
     _recent.extend(fresh.values())

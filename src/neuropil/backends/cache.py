@@ -1,0 +1,47 @@
+"""Compiled code on disk, in the user's cache folder or in `NEUROPIL_CACHE`.
+
+A file is written whole or not at all and carries its own checksum, so a damaged, shared or
+read-only cache costs time and nothing else.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import platformdirs
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("NEUROPIL_CACHE") or platformdirs.user_cache_dir("neuropil"))
+
+
+@cache
+def source_digest(*folders: str) -> bytes:
+    """Of LLVM's version, and of the Python files in these folders of the package."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for folder in folders:
+        for path in sorted((Path(__file__).parents[1] / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def read_entry(path: Path) -> bytes | None:
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(path.name.encode() + stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    return None
+
+
+def write_entry(path: Path, entry: bytes) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(path.name.encode() + entry).digest() + entry)
+        os.replace(file.name, path)

@@ -1,0 +1,22 @@
+"""One kernel, from its equation to LLVM's text."""
+
+from __future__ import annotations
+
+import sys
+
+from neuropil.backends.cpu.emit import emit
+from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.lower import lower
+from neuropil.compiler.pipeline import dumping
+from neuropil.compiler.schedule import schedule
+from neuropil.ir.loops import show_statements, verify_loops
+
+
+def write_kernel(kernel: Kernel) -> tuple[str, list[int]]:
+    """The text, and the size of a task along each free axis."""
+    chosen = schedule(kernel)
+    loops = lower(kernel, chosen)
+    verify_loops(loops)
+    if dumping():
+        print(f"== {chosen}", *show_statements(loops.body), sep="\n", file=sys.stderr)
+    return emit(kernel, loops), [chosen.block[axis] for axis in kernel.free]
