@@ -83,9 +83,26 @@ def test_a_maximum_of_relus_keeps_only_the_pooled_values():
 
 
 def test_the_weights_of_many_unsorted_edges_are_gathered_first():
-    edges = nl.Edges(*np.random.default_rng(0).integers(300, size=(2, 40_000)))
+    edges = nl.Edges(*np.random.default_rng(0).integers(300, size=(2, 40_003)))
     net, batch = regression((300,), lambda x: layers.sparse(layers.tanh(x), 300, edges), 9)
     assert "weight:gathered" in agree(net, batch).explain()
+
+
+def test_long_sums_with_few_results_go_in_pieces():
+    def build(x):
+        return layers.batch_norm(layers.conv2d(x, 9, 3, padding=1, bias=False))
+
+    text = agree(*regression((2, 67, 71), build, 9)).explain()
+    for name in ("d(conv2d1.weight)", "batch_norm1:sum", "mse1:sum"):
+        assert f"{name}:pieces" in text
+
+
+def test_a_mean_of_millions_of_terms_keeps_its_digits():
+    net, (x, target) = regression((3, 224, 224), layers.relu, 64)
+    expected = np.mean((np.maximum(x, 0) - target) ** 2)
+    assert nl.Model(net).test((x, target), batch_size=64)["loss"] == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 class Weighted(nl.Neuron):

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Protocol, runtime_checkable
+
 import numpy as np
 
-from neuropil.backends.protocol import Device
+from neuropil.backends.protocol import Device, Storage
+from neuropil.ir.request import Port
+from neuropil.ir.tensor import Array
 from neuropil.ir.traced import TracedNet
+from neuropil.memory.devices import DEVICE_MEMORIES, DeviceMemory
+
+Upcoming = Callable[[], Mapping[Port, Array] | None]
+"""Gives the very mapping that the next run will be given, or `None`. It must not raise."""
 
 
 def open_device(
@@ -20,4 +30,51 @@ def open_device(
         from neuropil.backends.reference import ReferenceDevice
 
         return ReferenceDevice(net, dtype)
-    raise ValueError(f"device must be 'cpu' or 'reference', not {name!r}")
+    if isinstance(name, str) and name.partition(":")[0] == "cuda":
+        from neuropil.backends.cuda.device import CudaDevice
+
+        return CudaDevice(name, net, dtype)
+    raise ValueError(
+        f"device must be 'cpu', 'cuda', one such as 'cuda:1', or 'reference', not {name!r}"
+    )
+
+
+def _open_cuda_memory(name: str) -> DeviceMemory:
+    from neuropil.backends.cuda.driver import Driver
+
+    return Driver(name)
+
+
+DEVICE_MEMORIES["cuda"] = _open_cuda_memory
+
+
+@runtime_checkable
+class _ReducesInPlace(Protocol):
+    def magnitudes(self) -> tuple[float, float]: ...
+
+
+def magnitudes(storage: Storage) -> tuple[float, float]:
+    """`sum(abs(w))` and `sum(w ** 2)` in float64, computed where the array is."""
+    if isinstance(storage, _ReducesInPlace):
+        return storage.magnitudes()
+    values = storage.read().ravel()
+    squares = np.einsum("i,i", values, values, dtype=np.float64)
+    return float(np.abs(values).sum(dtype=np.float64)), float(squares)
+
+
+@runtime_checkable
+class _CopiesAhead(Protocol):
+    upcoming: Upcoming | None
+
+
+@contextmanager
+def looking_ahead(device: Device, upcoming: Upcoming) -> Iterator[None]:
+    """A device with memory of its own calls `upcoming` while it runs, and copies that batch in."""
+    if not isinstance(device, _CopiesAhead):
+        yield
+        return
+    device.upcoming = upcoming
+    try:
+        yield
+    finally:
+        device.upcoming = None

@@ -10,7 +10,7 @@ from neuropil.compiler.transforms import expand_transform
 from neuropil.ir import indexing
 from neuropil.ir.arithmetic import rebuild, rewrite, substitute
 from neuropil.ir.expression import TRUE, Expression, load, node, size, walk
-from neuropil.ir.tensor import Tensor
+from neuropil.ir.tensor import Role, Tensor
 
 
 def safe_index(
@@ -29,12 +29,8 @@ def safe_index(
         if not all(is_inside) and not is_clamped:
             last = indexing.plus(size(extent), -1)
             part = indexing.least(part, last) if is_inside[0] else indexing.clamp(part, last)
-        if (
-            lane
-            and overruns
-            and lane in part.axes
-            and not (part is lane and layout.lane == dimension)
-        ):
+        is_padded = part is lane and layout.lane == dimension and tensor.role is not Role.TABLE
+        if lane and overruns and lane in part.axes and not is_padded:
             # The last vector reaches past the axis, and only the lane dimension is padded for that.
             part = substitute(part, {lane: indexing.clamp(lane, indexing.plus(int(lane.high)))})
         safe.append(part)

@@ -143,9 +143,10 @@ def _repacks_along(equation: Equation, lane: Expression) -> list[Repack] | None:
 
 def _shares_an_operand(equation: Equation, layouts: Layouts) -> bool:
     lane = _output_lane(equation, layouts)
-    rest = [axis for axis in equation.axes if axis is not lane and axis.high]
-    shared = any(read.value.has_rows and lane not in read.axes for read in equation.loads)
-    return equation.scatters or (shared and bool(rest))
+    reads = [read for read in equation.loads if read.value.has_rows]
+    moving = {axis for read in reads if lane in read.axes for axis in read.axes}
+    others = {axis for read in reads if lane not in read.axes for axis in read.axes}
+    return equation.scatters or not (others - moving).isdisjoint(equation.axes)
 
 
 def _lane(equation: Equation, layouts: Layouts) -> Expression | None:

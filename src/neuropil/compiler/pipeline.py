@@ -15,6 +15,7 @@ from neuropil.compiler.fuse import fuse
 from neuropil.compiler.lanes import choose_lanes, stage_inputs
 from neuropil.compiler.layouts import Layouts
 from neuropil.compiler.order import order
+from neuropil.compiler.pieces import cut_long_sums
 from neuropil.compiler.simplify import drop_gradient_marks, hoist_settings, inline_aliases, prune
 from neuropil.compiler.winograd import use_winograd
 from neuropil.ir.equations import Program
@@ -69,6 +70,7 @@ def build_plan(
     layouts = Layouts(stored, program.all_subgroups or program.equations, machine.lanes, row_block)
     program = _run(stage_inputs, program, layouts)
     program = _run(use_winograd, program, layouts)
+    program = _run(cut_long_sums, program, layouts)
     program = _run(choose_lanes, program, layouts)
     program = _run(fuse, program, layouts)
     program = _run(prune, program)

@@ -64,7 +64,7 @@ class Tensor:
 
     @cached_property
     def value_range(self) -> tuple[int, int]:
-        """Of a table. It includes 0, which is what a table's padding holds."""
+        """Of a table, widened to include 0."""
         assert self.data is not None
         return int(self.data.min(initial=0)), int(self.data.max(initial=0))
 

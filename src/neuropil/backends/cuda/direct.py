@@ -1,0 +1,178 @@
+"""The kernel for any equation: a thread for each point, reading straight from memory.
+
+A reduction with few results, or one that runs along memory, is shared by a team of threads. Each
+takes every n-th term, and a tree in shared memory joins them in an order that never changes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from neuropil.backends.cuda.grid import (
+    BARRIER,
+    BLOCK,
+    THREAD,
+    THREADS,
+    BlockProgram,
+    Space,
+    Tail,
+    in_memory_order,
+    stride,
+)
+from neuropil.backends.cuda.planning import BUSY_THREADS, WARP, assumed_points
+from neuropil.compiler.addresses import Unroller, safe_index, safe_values
+from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.reduction import Names, Point, Reduction, Values
+from neuropil.compiler.schedule import Level, Schedule
+from neuropil.ir.arithmetic import add, apply, either, less, logical_not, rewrite, where
+from neuropil.ir.equations import Equation, Store
+from neuropil.ir.expression import Expression, axis, loads_in, node, size
+from neuropil.ir.indexing import affine, all_of, below, ceiling_divide, floor_divide, modulo, plus
+from neuropil.ir.loops import Read, Statement, Write
+from neuropil.ir.tensor import Kind, Tensor
+
+_LEAST_TERMS = 8
+"""That make another thread worth its while."""
+_WIDEST_JOIN = 8
+"""Partial results that one thread joins between two barriers."""
+
+
+class Direct:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.names = kernel, Names(1)
+        touched = [s.element for s in kernel.equation.stores if s.tensor in kernel.equation.writes]
+        free = in_memory_order(kernel, kernel.free, touched + kernel.equation.loads)
+        self.space = Space(free, kernel.plan.row_block)
+        self.summed = self._loop_order()
+        self.cut, self.team, self.is_team_adjacent = self._choose_team()
+        self.blocks = ceiling_divide(self.space.count, THREADS // self.team)
+
+    def describe(self) -> str:
+        return f"{self.team} threads to a result" if self.team > 1 else "a thread to a result"
+
+    def _loop_order(self) -> list[Expression]:
+        kernel = self.kernel
+        if [found.op for found in kernel.equation.reductions] != ["sum"]:
+            return list(kernel.summed)  # the first of tied maxima depends on the order
+        # A loop whose length is read from a table stands inside the loops that index the table.
+        indexing = {a for read in loads_in([kernel.guard]) for a in read.axes}
+        order = in_memory_order(kernel, kernel.summed, kernel.operands)
+        return sorted(order, key=lambda summed: summed not in indexing)
+
+    def _choose_team(self) -> tuple[Expression | None, int, bool]:
+        """The axis to share, among how many threads, and whether they are neighbours."""
+        kernel, row_block = self.kernel, self.kernel.plan.row_block
+        if not kernel.equation.reductions or not self.summed:
+            return None, 1, False
+
+        def runs_along(each: Expression) -> int:
+            floats = [read for read in kernel.operands if read.kind is Kind.FLOAT]
+            return sum(stride(kernel, read, each) == 1 for read in floats)
+
+        def extent(each: Expression) -> int:
+            return assumed_points([each], row_block)
+
+        results = assumed_points(kernel.free, row_block)
+        cut = max(self.summed, key=lambda a: (extent(a) >= 8 and runs_along(a), extent(a)))
+        is_adjacent = runs_along(cut) > sum(map(runs_along, self.space.axes[-1:]))
+        terms = assumed_points(self.summed, row_block)
+        wanted = min(BUSY_THREADS // results, terms // _LEAST_TERMS)
+        if is_adjacent:
+            wanted = max(wanted, WARP if terms >= WARP else 1)
+        else:  # neighbours that read neighbouring rows stay together
+            wanted = min(wanted, THREADS // min(results, WARP // 4))
+        team = max(1, min(wanted, extent(cut), THREADS))
+        return cut, 1 << (team.bit_length() - 1), is_adjacent
+
+    def program(self) -> BlockProgram:
+        kernel, teams = self.kernel, THREADS // self.team
+        if self.is_team_adjacent:
+            place, member = floor_divide(THREAD, self.team), modulo(THREAD, self.team)
+        else:
+            place, member = modulo(THREAD, teams), floor_divide(THREAD, teams)
+        point, is_real = self.space.point(affine([(BLOCK, teams), (place, 1)]))
+        if kernel.equation.scatters:
+            return BlockProgram(tuple(self._scatter(point, is_real)), ())
+        tail = Tail(kernel, self.names)
+        if not kernel.equation.reductions:
+            return BlockProgram(tuple(tail.at(point, [], is_real)), ())
+        body, values = self._accumulate(point, member)
+        shared = tuple(Tensor("partial", (THREADS,), v.kind) for v in values if self.team > 1)
+        joining, values = self._join_team(values, member, shared)
+        results = [values[found.op == "argmax"] for found in kernel.equation.reductions]
+        stores = tail.at(point, results, all_of([is_real, below(member, 1)]))
+        return BlockProgram((*body, *joining, *stores), shared)
+
+    def _reduction(self, kernel: Kernel, summed: list[Expression]) -> Reduction:
+        levels = tuple(Level(each, 1, None) for each in summed)
+        return Reduction(kernel, Schedule({}, {}, (), levels), self.names)
+
+    def _accumulate(self, point: Point, member: Expression) -> tuple[list[Statement], Values]:
+        kernel, summed = self.kernel, self.summed
+        if self.cut is not None and self.team > 1:
+            # A member's share is a reduction too, over its rounds, and the guard ends them.
+            extent, own = self.cut.extent, axis("team_member", self.team)
+            rounds = axis("round", -(-extent // self.team) if isinstance(extent, int) else extent)
+            position = affine([(rounds, self.team), (own, 1)])
+            summed = [rounds if each is self.cut else each for each in summed]
+            stores = []
+            for found in kernel.equation.reductions:
+                guard, *rest = rewrite(found.arguments, None, {self.cut: position})
+                guard = all_of([guard, below(position, size(extent))])
+                share = node(found.op, found.kind, (guard, *rest), tuple(summed))
+                stores.append(Store(Tensor("share", (), found.kind), (), share))
+            kernel = replace(kernel, equation=Equation((*kernel.equation.axes, own), tuple(stores)))
+            point = {**point, own: member}
+        reduction = self._reduction(kernel, summed)
+        return reduction.accumulate([point], (), reduction.neutral())
+
+    def _join_team(
+        self, values: Values, member: Expression, shared: tuple[Tensor, ...]
+    ) -> tuple[list[Statement], Values]:
+        """The result is right in each team's first member."""
+        statements: list[Statement] = []
+        apart, left = 1 if self.is_team_adjacent else THREADS // self.team, self.team
+        while left > 1:
+            width = min(left, _WIDEST_JOIN)
+            left //= width
+            # Those who go on keep their value to themselves, and the others' is never written again.
+            gives = all_of([below(member, left * width), logical_not(below(member, left))])
+            items = tuple((t, THREAD, value) for t, value in zip(shared, values, strict=True))
+            statements += [Write(items, gives), BARRIER]
+            for number in range(1, width):
+                first = plus(THREAD, affine([(member, -apart), (modulo(member, left), apart)]))
+                at = plus(first, number * left * apart)
+                reads = [Read(self.names.variable(t.kind, False), t, at) for t in shared]
+                statements += reads
+                values = self._join(values, [read.variable for read in reads])
+        return statements, values
+
+    def _join(self, ours: Values, theirs: Values) -> Values:
+        if self.kernel.equation.reductions[0].op == "sum":
+            return [add(ours[0], theirs[0])]
+        we_are_nan, they_are_nan = apply("isnan", ours[0]), apply("isnan", theirs[0])
+        is_better = either(
+            less(ours[0], theirs[0]), all_of([they_are_nan, logical_not(we_are_nan)])
+        )
+        if len(ours) > 1:
+            is_tied = either(apply("equal", ours[0], theirs[0]), all_of([we_are_nan, they_are_nan]))
+            is_better = either(is_better, all_of([is_tied, below(theirs[1], ours[1])]))
+        return [where(is_better, new, old) for new, old in zip(theirs, ours, strict=True)]
+
+    def _scatter(self, point: Point, is_real: Expression) -> list[Statement]:
+        """One thread makes all the additions that could meet."""
+        kernel, unroller = self.kernel, Unroller(self.kernel)
+        (store,) = kernel.equation.stores
+        (value,) = safe_values(kernel, [store.value])
+        index = safe_index(kernel, store.tensor, safe_values(kernel, store.element.arguments))
+
+        def body(position: Point, carried: Values) -> tuple[list[Statement], Values]:
+            term, *place = unroller.at({**point, **position}, value, *index)
+            address = kernel.plan.layouts[store.tensor].address(place)
+            old = Read(self.names.variable(Kind.FLOAT, False), store.tensor, address)
+            return [
+                old,
+                Write(((store.tensor, address, add(old.variable, term)),), is_real),
+            ], carried
+
+        return self._reduction(kernel, self.summed).loops(point, (), [], body, work=1000)[0]

@@ -1,0 +1,100 @@
+"""From ordered equations to a plan of kernels for a GPU.
+
+Rows lie innermost, in blocks of up to a warp, so that neighbouring threads read neighbouring
+addresses whatever the neuron and its wiring. Parameters are in C order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from math import prod
+
+from neuropil.compiler.finish import clear_before_scatters, shrink_scan_buffers
+from neuropil.compiler.fuse import fuse
+from neuropil.compiler.lanes import stage_inputs
+from neuropil.compiler.layouts import Layouts
+from neuropil.compiler.simplify import prune
+from neuropil.ir.arithmetic import rewrite, total
+from neuropil.ir.equations import Equation, Program, Stage, define
+from neuropil.ir.expression import Expression, axis, load, size
+from neuropil.ir.indexing import affine, all_of, below
+from neuropil.ir.layout import plain_layout
+from neuropil.ir.plan import Plan
+from neuropil.ir.tensor import Role, Size, Tensor
+from neuropil.ir.verify import verify_order, verify_program
+
+WARP = 32
+BUSY_THREADS = 1 << 16
+"""About what it takes to keep a large GPU busy."""
+
+_ASSUMED_STEPS = 64
+_LONG_SUM = 8192
+_TERMS_OF_A_PART = 1024
+_MOST_SETTINGS = 64
+"""In one kernel, whose arguments have a limit."""
+
+
+def assumed_points(axes: Iterable[Expression], row_block: int) -> int:
+    """Kernels are shaped for this count, and work for any."""
+    assumed = {Size.ROWS: 2 * WARP if row_block == WARP else row_block, Size.STEPS: _ASSUMED_STEPS}
+    return prod(assumed[a.extent] if isinstance(a.extent, Size) else a.extent for a in axes)
+
+
+def build_gpu_plan(program: Program, row_block: int) -> Plan:
+    stored = {tensor: plain_layout(tensor.shape) for tensor in program.stored.values()}
+    layouts = Layouts(stored, program.all_subgroups or program.equations, 1, row_block)
+    stages = [part for stage in program.stages for part in _in_two_rounds(stage, row_block)]
+    program = _without_lanes(stage_inputs(replace(program, stages=tuple(stages)), layouts))
+    program = prune(fuse(program, layouts))
+    program = replace(program, stages=tuple(p for s in program.stages for p in _few_settings(s)))
+    verify_program(program)
+    verify_order(program)
+    shrink_scan_buffers(program, layouts)
+    return Plan(_without_lanes(clear_before_scatters(program, layouts)), layouts, row_block)
+
+
+def _without_lanes(program: Program) -> Program:
+    """A thread computes scalars."""
+    stages = [replace(s, lane=None) if isinstance(s, Equation) else s for s in program.stages]
+    return replace(program, stages=tuple(stages))
+
+
+def _few_settings(stage: Stage) -> list[Stage]:
+    if not isinstance(stage, Equation) or all(t.role is not Role.SETTINGS for t in stage.reads):
+        return [stage]
+    starts = range(0, len(stage.stores), _MOST_SETTINGS)
+    return [replace(stage, stores=stage.stores[n : n + _MOST_SETTINGS]) for n in starts]
+
+
+def _in_two_rounds(stage: Stage, row_block: int) -> list[Stage]:
+    """A long sum with few results would leave most of the GPU idle, and atomics would not repeat.
+
+    d(w)[f] = sum(b, y, x) ...     gives     parts[p, f] = sum(b, r, x) ... with y = p * n + r
+                                             d(w)[f] = sum(p) parts[p, f]
+    """
+    if not isinstance(stage, Equation) or stage.scatters or len(stage.stores) != 1:
+        return [stage]
+    (store,) = stage.stores
+    if store.value.op != "sum" or any(isinstance(n, Size) for n in store.tensor.shape):
+        return [stage]
+    summed = stage.reduction_axes
+    terms, results = assumed_points(summed, row_block), assumed_points(stage.axes, row_block)
+    cut = max((a for a in summed if isinstance(a.extent, int)), key=lambda a: a.high, default=None)
+    if cut is None or terms < _LONG_SUM or not results:
+        return [stage]
+    extent = assumed_points([cut], row_block)
+    wanted = min(extent, terms // _TERMS_OF_A_PART, 16 * BUSY_THREADS // results, 256)
+    if wanted < 2:
+        return [stage]
+    length = -(-extent // wanted)
+    count = -(-extent // length)
+    part, rest = axis("sum_part", count), axis("sum_rest", length)
+    position = affine([(part, length), (rest, 1)])
+    guard, body = rewrite(store.value.arguments, None, {cut: position})
+    guard = all_of([guard, below(position, size(extent))])
+    parts = Tensor(f"{store.tensor.name}:parts", (count, *store.tensor.shape))
+    axes = (part, *stage.axes)
+    first = define(parts, axes, total([rest if a is cut else a for a in summed], body, guard))
+    second = replace(store, value=total([part], load(parts, axes)))
+    return [first, replace(stage, stores=(second,))]

@@ -1,0 +1,246 @@
+"""The kernel for `sum(k) f(a[m, k], b[k, n])`, whatever `f` is, tiled through shared memory.
+
+`m`, `n` and `k` each stand for any number of axes, so convolutions and their gradients are of this
+form too. A block computes a tile of `m` by `n`. For each chunk of `k`, its threads first compute
+together all that depends on only one side, and then each combines those for a few results.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from neuropil.backends.cuda.grid import (
+    BARRIER,
+    BLOCK,
+    THREAD,
+    THREADS,
+    BlockProgram,
+    Space,
+    Tail,
+    divided,
+    in_memory_order,
+    product,
+    stride,
+)
+from neuropil.backends.cuda.planning import BUSY_THREADS, assumed_points
+from neuropil.compiler.addresses import Unroller, safe_values
+from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.reduction import Names, Point, Values
+from neuropil.ir.arithmetic import add, fused, less, outermost, rewrite, to_float, where
+from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, constant, loads_in, walk
+from neuropil.ir.indexing import (
+    affine,
+    all_of,
+    ceiling_divide,
+    conjuncts,
+    floor_divide,
+    modulo,
+    plus,
+)
+from neuropil.ir.loops import Carried, Loop, Read, Statement, Write
+from neuropil.ir.tensor import Kind, Tensor
+
+_SIDE = 16
+"""A block's threads are a square of this side."""
+_LEAST_EXTENT = 8
+_MOST_STAGED = 5
+"""So many fit in the 48 KiB of shared memory that any block may have, in float64 too."""
+_STAGED_ELEMENTS = 1024
+_MOST_UNROLLED = 1200
+"""Nodes of the tail, or of the term, times a thread's results."""
+
+Axes = frozenset[Expression]
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """A part of the term that varies along only one side. It is 0 beyond the end of `k`."""
+
+    value: Expression
+    side: int
+    tensor: Tensor
+
+
+def _one_sided(kernel: Kernel, term: Expression, sides: Sequence[Axes]) -> Values | None:
+    """The parts to stage, or `None` if the term does not come apart along these sides."""
+
+    def is_whole(found: Expression) -> bool:
+        is_outside = found.axes.isdisjoint(kernel.summed)
+        return is_outside or found.op == "load" or any(map(found.axes.isdisjoint, sides))
+
+    parts = [p for p in outermost([term], is_whole) if not p.axes.isdisjoint(kernel.summed)]
+    can_stage = all(p.kind is not Kind.INT and any(map(p.axes.isdisjoint, sides)) for p in parts)
+    return parts if can_stage and len(parts) <= _MOST_STAGED - 2 else None
+
+
+def tile_sides(kernel: Kernel) -> tuple[Axes, Axes] | None:
+    """The axes of `m` and of `n`, if tiles would save reads."""
+    row_block = kernel.plan.row_block
+    if [found.op for found in kernel.equation.reductions] != ["sum"]:
+        return None
+    if assumed_points(kernel.summed, row_block) < _LEAST_EXTENT:
+        return None
+    free, term = frozenset(kernel.free), kernel.equation.reductions[0].arguments[1]
+    reads = [read.axes & free for read in kernel.operands if read.kind is Kind.FLOAT]
+    for first, second in itertools.combinations(reads, 2):
+        # An axis that a condition ties to both sides is on neither.
+        sides = (first - second, second - first)
+        for condition in conjuncts(kernel.guard):
+            if not any(map(condition.axes.isdisjoint, sides)):
+                sides = (sides[0] - condition.axes, sides[1])
+        is_wide = all(assumed_points(side, row_block) >= _LEAST_EXTENT for side in sides)
+        if is_wide and _one_sided(kernel, term, sides):
+            return sides
+    return None
+
+
+class Tiled:
+    def __init__(self, kernel: Kernel, sides: tuple[Axes, Axes]) -> None:
+        self.kernel, self.names, self.unroller = kernel, Names(1), Unroller(kernel)
+        row_block, self.term = kernel.plan.row_block, kernel.equation.reductions[0].arguments[1]
+        touched = [s.element for s in kernel.equation.stores if s.tensor in kernel.equation.writes]
+        free = in_memory_order(kernel, kernel.free, touched + kernel.operands)
+        # Neighbouring threads differ along side 0, so that has the axis that the stores run along.
+        fastest = next(each for each in reversed(free) if each in sides[0] | sides[1])
+        self.sides = sides if fastest in sides[0] else sides[::-1]
+        self.spaces = [Space([a for a in free if a in side], row_block) for side in self.sides]
+        self.batch = Space([a for a in free if a not in sides[0] | sides[1]], row_block)
+        by_rows = sorted(kernel.operands, key=lambda read: not read.value.has_rows)
+        self.terms = Space(in_memory_order(kernel, kernel.summed, by_rows), row_block)
+        self.each = self._results_of_a_thread()
+        self.tile = [_SIDE * n for n in self.each]
+        terms = assumed_points(kernel.summed, row_block)
+        self.chunk = min(
+            _STAGED_ELEMENTS // max(self.tile), max(_SIDE, 1 << terms.bit_length() - 1)
+        )
+        self.tiles = [
+            ceiling_divide(s.count, n) for s, n in zip(self.spaces, self.tile, strict=True)
+        ]
+        self.blocks = product(product(*self.tiles), self.batch.count)
+
+    def describe(self) -> str:
+        return f"tiles of {self.tile[0]} x {self.tile[1]} x {self.chunk} in shared memory"
+
+    def _results_of_a_thread(self) -> list[int]:
+        """Along each side: up to 4, for as long as that leaves the GPU enough threads."""
+        kernel, each = self.kernel, [1, 1]
+        extents = [assumed_points(side, kernel.plan.row_block) for side in self.sides]
+        results = assumed_points(kernel.free, kernel.plan.row_block)
+        nodes = len(walk(kernel.equation.roots, lambda found: found.op != "load"))
+        for side in (0, 1, 0, 1):
+            more = 2 * each[0] * each[1]
+            is_filled = 4 * extents[side] >= 3 * 2 * each[side] * _SIDE
+            if is_filled and 2 * results >= more * BUSY_THREADS and more * nodes <= _MOST_UNROLLED:
+                each[side] *= 2
+        return each
+
+    def _side_of(self, found: Expression) -> int:
+        return int(not found.axes.isdisjoint(self.sides[1]))
+
+    def _parts(self) -> tuple[list[_Staged], Values]:
+        """What to stage, and those of them that say whether a term counts."""
+        parts = _one_sided(self.kernel, self.term, self.sides) or []
+        guards = [
+            all_of(c for c in conjuncts(self.kernel.guard) if self._side_of(c) == side)
+            for side in (0, 1)
+        ]
+        masks = [guard for guard in guards if guard is not TRUE]
+        is_product = self.term.op == "multiply" and set(self.term.arguments) == set(parts)
+        if not masks and not is_product:  # a term of zeros may not be zero
+            masks = [TRUE]
+        staged = []
+        for value in dict.fromkeys(parts + masks):
+            side = self._side_of(value)
+            # The odd stride keeps threads that differ in `k` out of each other's banks.
+            staged.append(
+                _Staged(value, side, Tensor("tile", (self.chunk * (self.tile[side] + 1),)))
+            )
+        return staged, masks
+
+    def program(self) -> BlockProgram:
+        rest, first = divided(BLOCK, self.tiles[0])
+        rest, second = divided(rest, self.tiles[1])
+        self.origins = [affine([(first, self.tile[0])]), affine([(second, self.tile[1])])]
+        self.common, is_real = self.batch.point(rest)
+        corner = [modulo(THREAD, _SIDE), floor_divide(THREAD, _SIDE)]
+        places = [[plus(corner[s], _SIDE * n) for n in range(self.each[s])] for s in (0, 1)]
+        along = [
+            [self.spaces[s].point(plus(self.origins[s], place)) for place in places[s]]
+            for s in (0, 1)
+        ]
+        pairs = list(itertools.product(*map(range, self.each)))
+        points = [{**self.common, **along[0][i][0], **along[1][j][0]} for i, j in pairs]
+
+        staged, masks = self._parts()
+        chunks = ceiling_divide(self.terms.count, self.chunk)
+        chunk = self.names.counter("chunk", chunks)
+        within = self.names.counter("term", constant(self.chunk))
+        outer, totals, inner, sums = (
+            [self.names.variable(Kind.FLOAT, False) for _ in pairs] for _ in range(4)
+        )
+        reads = {
+            (part, n): Read(
+                self.names.variable(Kind.FLOAT, False),
+                part.tensor,
+                affine([(within, self.tile[part.side] + 1), (place, 1)]),
+            )
+            for part in staged
+            for n, place in enumerate(places[part.side])
+        }
+        following = [
+            self._added(
+                old, point, masks, {p.value: reads[p, pair[p.side]].variable for p in staged}
+            )
+            for old, point, pair in zip(inner, points, pairs, strict=True)
+        ]
+        combining = Loop(
+            within,
+            ORIGIN,
+            constant(self.chunk),
+            tuple(reads.values()),
+            tuple(map(Carried, inner, outer, following, sums)),
+        )
+        staging = Write(tuple(item for part in staged for item in self._stage(part, chunk)))
+        carried = tuple(map(Carried, outer, [ZERO] * len(pairs), sums, totals))
+        body: list[Statement] = [
+            Loop(chunk, ORIGIN, chunks, (staging, BARRIER, combining, BARRIER), carried)
+        ]
+        tail = Tail(self.kernel, self.names)
+        for (i, j), point, result in zip(pairs, points, totals, strict=True):
+            body += tail.at(point, [result], all_of([is_real, along[0][i][1], along[1][j][1]]))
+        return BlockProgram(tuple(body), tuple(part.tensor for part in staged))
+
+    def _stage(
+        self, part: _Staged, chunk: Expression
+    ) -> list[tuple[Tensor, Expression, Expression]]:
+        """This thread's share. Neighbouring threads take what is nearest in memory."""
+        space, width = self.spaces[part.side], self.tile[part.side]
+        runs_along_terms = any(
+            stride(self.kernel, read, self.terms.axes[-1]) == 1
+            and stride(self.kernel, read, space.axes[-1]) != 1
+            for read in loads_in([part.value])
+        )
+        (value,) = safe_values(self.kernel, [to_float(part.value)])
+        items = []
+        for number in range(width * self.chunk // THREADS):
+            flat = plus(THREAD, number * THREADS)
+            if runs_along_terms:
+                place, within = floor_divide(flat, self.chunk), modulo(flat, self.chunk)
+            else:
+                place, within = modulo(flat, width), floor_divide(flat, width)
+            term, is_real = self.terms.point(affine([(chunk, self.chunk), (within, 1)]))
+            point = {**self.common, **space.point(plus(self.origins[part.side], place))[0], **term}
+            address = affine([(within, width + 1), (place, 1)])
+            items.append((part.tensor, address, where(is_real, self.unroller.at(point, value)[0])))
+        return items
+
+    def _added(self, old: Expression, point: Point, masks: Values, read: Point) -> Expression:
+        values = {part: less(ZERO, x) if part.kind is Kind.BOOL else x for part, x in read.items()}
+        known = {part: value for part, value in values.items() if part is not TRUE}
+        (term,) = self.unroller.at(
+            point, *safe_values(self.kernel, rewrite([self.term], None, known))
+        )
+        new = fused(*term.arguments, old) if term.op == "multiply" else add(old, term)
+        return where(all_of(values[mask] for mask in masks), new, old)

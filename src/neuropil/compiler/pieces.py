@@ -1,0 +1,75 @@
+"""Cuts a long sum with few results into pieces, which are then summed.
+
+    d(w)[f, u] = sum(b, i) ...     gives     p[n, f, u] = sum(b, r) ... at i = n * size + r
+                                             d(w)[f, u] = sum(n) p[n, f, u]
+
+The pieces give many threads something to do, and round less than one long run. They do not depend
+on the count of threads, so neither does the result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from neuropil.compiler.layouts import Layouts
+from neuropil.ir.arithmetic import rewrite, total
+from neuropil.ir.equations import Equation, Program, Stage, define
+from neuropil.ir.expression import Expression, axes_of, axis, load
+from neuropil.ir.indexing import affine, all_of, below
+from neuropil.ir.layout import Layout
+from neuropil.ir.tensor import Tensor
+
+_PIECES = 32
+_FEW_RESULTS = 4096
+_MANY_TERMS = 4096
+_MUCH_WORK = 1 << 18
+"""Terms of all results together, for one row."""
+
+
+def _static_count(axes: tuple[Expression, ...]) -> int:
+    return prod(found.extent for found in axes if isinstance(found.extent, int))
+
+
+def _axis_to_cut(equation: Equation, layouts: Layouts) -> Expression | None:
+    """The first long one that no operand has in its lanes or reads from a table."""
+    results, terms = _static_count(equation.axes), _static_count(equation.reduction_axes)
+    if results > _FEW_RESULTS or (terms < _MANY_TERMS and terms * results < _MUCH_WORK):
+        return None
+    if any(read.positional for read in equation.loads):
+        return None
+    lanes = [(read, layouts[read.value].lane) for read in equation.loads]
+    in_lanes = {
+        found for read, lane in lanes if lane is not None for found in read.arguments[lane].axes
+    }
+    fit = [a for a in equation.reduction_axes if isinstance(a.extent, int) and a not in in_lanes]
+    return max(fit, key=lambda found: min(found.high, _PIECES), default=None)
+
+
+def _in_pieces(stage: Stage, layouts: Layouts) -> list[Stage]:
+    if not isinstance(stage, Equation) or stage.stores[0].value.op != "sum":
+        return [stage]
+    (store,) = stage.stores
+    cut = None if store.tensor.has_rows else _axis_to_cut(stage, layouts)
+    if cut is None or not cut.high:
+        return [stage]
+    extent = int(cut.high) + 1
+    length = -(-extent // _PIECES)
+    piece, inside = axis("piece", -(-extent // length)), axis(cut.value[0], length)
+    position = affine([(piece, length), (inside, 1)])
+    guard, body = rewrite(store.value.arguments, None, {cut: position})
+    summed = [inside if found is cut else found for found in stage.reduction_axes]
+
+    pieces = Tensor(f"{store.tensor.name}:pieces", (piece.extent, *store.tensor.shape))
+    whole = layouts[store.tensor]
+    order, lane = (0, *[d + 1 for d in whole.order]), None if whole.lane is None else whole.lane + 1
+    layouts[pieces] = Layout(pieces.shape, order, (1, *whole.blocks), lane)
+    axes = (piece, *stage.axes)
+    first = define(pieces, axes, total(summed, body, all_of([guard, below(position, extent)])))
+    second = define(store.tensor, stage.axes, total([piece], load(pieces, axes)))
+    return [first.with_axes(axes_of(pieces.shape)), second]
+
+
+def cut_long_sums(program: Program, layouts: Layouts) -> Program:
+    stages = [new for old in program.stages for new in _in_pieces(old, layouts)]
+    return replace(program, stages=tuple(stages))
