@@ -191,6 +191,11 @@ class Net:
     def __repr__(self) -> str:
         return f"<net of {len(self._ensembles)} ensembles>"
 
+    def _repr_svg_(self) -> str:
+        from neuropil.language.diagram import diagram
+
+        return diagram(list(self._ensembles.values()), self.output if self._ensembles else None)
+
     def _add(
         self,
         name: str,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import pi
+from typing import Literal
 
 from neuropil.language import Ensemble, Neuron, Value, ops, state
 from neuropil.language.checks import fault, finite_number
@@ -24,6 +25,12 @@ class Leaky(Neuron):
     def forward(self, current: Value) -> Value:
         reset = ops.where(self.v > self.threshold, self.threshold, 0.0)
         self.v = self.beta * self.v + current - reset
+        return _spike(self.v - self.threshold)
+
+
+class LeakyToZero(Leaky):
+    def forward(self, current: Value) -> Value:
+        self.v = self.beta * ops.where(self.v > self.threshold, 0.0, self.v) + current
         return _spike(self.v - self.threshold)
 
 
@@ -60,15 +67,26 @@ class Izhikevich(Neuron):
 
 
 def lif(
-    current: Ensemble, beta: float = 0.9, threshold: float = 1.0, *, name: str | None = None
+    current: Ensemble,
+    beta: float = 0.9,
+    threshold: float = 1.0,
+    *,
+    reset_mechanism: Literal["subtract", "zero"] = "subtract",
+    name: str | None = None,
 ) -> Ensemble:
     """Leaky integrate-and-fire neurons, as snnTorch's `Leaky` with its defaults.
 
-    `v` decays by `beta` a step, and `threshold` is taken off it in the step after a spike.
+    `v` decays by `beta` a step. In the step after a spike `threshold` is taken off it, or with
+    `reset_mechanism="zero"` it starts again from 0.
     """
     name = layer_name("lif", name, current)
     beta = finite_number(beta, f"beta of {name!r}", low=0, high=1)
-    return each(name, Leaky(beta, finite_number(threshold, f"threshold of {name!r}")), current)
+    if reset_mechanism not in ("subtract", "zero"):
+        raise fault(
+            f"reset_mechanism of {name!r} must be 'subtract' or 'zero', not {reset_mechanism!r}"
+        )
+    kind = Leaky if reset_mechanism == "subtract" else LeakyToZero
+    return each(name, kind(beta, finite_number(threshold, f"threshold of {name!r}")), current)
 
 
 def adaptive_lif(

@@ -1,0 +1,1 @@
+"""Equations as an ONNX graph. `file.py` is the way in."""

@@ -1,0 +1,137 @@
+"""Sums and maxima: as one of ONNX's own operators where one fits, else over a gathered grid."""
+
+from __future__ import annotations
+
+from math import inf
+
+import numpy as np
+
+from neuropil.export._onnx.expressions import Scope
+from neuropil.export._onnx.terms import Axes, Term, aligned, dimensions, grouped, singly, ungrouped
+from neuropil.export._onnx.windows import convolution, pooling
+from neuropil.ir import arithmetic
+from neuropil.ir.arithmetic import apply, rewrite, to_float, where
+from neuropil.ir.expression import Expression, axis, constant, load, loads_in
+from neuropil.ir.indexing import all_of, conjuncts, range_limit
+from neuropil.ir.tensor import Array, Kind, Tensor, table
+
+
+def reduced(scope: Scope, found: Expression) -> Term:
+    outer = scope.order
+    scope.order = [*[a for a in outer if a not in found.value], *found.value]
+    term = (
+        convolution(scope, found)
+        or pooling(scope, found)
+        or _over_edges(scope, found)
+        or _product(scope, found)
+        or _over_grid(scope, found.op, found.value, *found.arguments[:2])
+    )
+    scope.order = outer
+    return term
+
+
+def _neutral(op: str) -> float:
+    return 0.0 if op == "sum" else -inf
+
+
+def _over_grid(scope: Scope, op: str, summed: Axes, guard: Expression, body: Expression) -> Term:
+    graph, term = scope.graph, scope.term(where(guard, body, constant(_neutral(op))))
+    if not summed:
+        return term
+    free = tuple(a for a in scope.order if a in term.axes and a not in summed)
+    name = grouped(graph, term, [*singly(free), summed])
+    if op == "argmax":
+        return Term(graph.add("ArgMax", name, axis=len(free), keepdims=0), free)
+    operator = "ReduceSum" if op == "sum" else "ReduceMax"
+    return Term(graph.add(operator, name, graph.constant([len(free)]), keepdims=0), free)
+
+
+def _product(scope: Scope, found: Expression) -> Term | None:
+    (guard, body), summed = found.arguments[:2], found.value
+    if found.op != "sum" or body.op != "multiply":
+        return None
+    # The factor with the examples goes on the left, where runtimes expect it.
+    left, right = sorted(body.arguments, key=lambda factor: scope.order[0] not in factor.axes)
+    for part in conjuncts(guard):
+        if part.axes <= left.axes:
+            left = where(part, left)
+        elif part.axes <= right.axes:
+            right = where(part, right)
+        else:
+            return None
+    on_left, on_right = ([a for a in scope.axes(x) if a not in summed] for x in (left, right))
+    shared = [a for a in on_left if a in on_right]
+    rows, columns = ([a for a in own if a not in shared] for own in (on_left, on_right))
+    if not (rows or columns) or not set(summed) <= left.axes & right.axes:
+        return None
+    graph = scope.graph
+    lead: list[Axes] = [shared, rows] if shared else singly(rows) or [[]]
+    first = grouped(graph, scope.term(left), [*lead, summed])
+    second = grouped(graph, scope.term(right), [*lead[: bool(shared)], summed, columns])
+    return ungrouped(graph, graph.add("MatMul", first, second), [*lead, columns])
+
+
+def _uneven(scope: Scope, found: Expression) -> tuple[Expression, Axes, Array] | None:
+    """A summed axis of which most neurons use little; their axes; and how much each one uses."""
+    member = found.value[-1]
+    for part in conjuncts(found.arguments[0]):
+        if scope.is_fixed(part) and loads_in([part]) and (limit := range_limit(part, member)):
+            start, stop = limit
+            if start == 0 and isinstance(stop, Expression) and stop.axes.isdisjoint(found.value):
+                neurons = scope.axes(stop)
+                counts = scope.array(stop, neurons).clip(0, member.extent)
+                if neurons and 0 < 2 * counts.sum() < counts.size * member.extent:
+                    return member, neurons, counts
+    return None
+
+
+def _over_edges(scope: Scope, found: Expression) -> Term | None:
+    """Computes one term for each edge and scatters it, so that one hub does not pad the rest."""
+    if (uneven := _uneven(scope, found)) is None:
+        return None
+    if found.op == "argmax":
+        return _first_largest(scope, found)
+    graph, (member, neurons, counts) = scope.graph, uneven
+    owners = np.repeat(np.arange(counts.size), counts.ravel())
+    members = np.arange(len(owners)) - (counts.cumsum() - counts.ravel())[owners]
+    edge = axis("edge", len(owners))
+    positions = zip(
+        [member, *neurons], [members, *np.unravel_index(owners, counts.shape)], strict=True
+    )
+    by_edge = {old: load(table("edges", values), [edge]) for old, values in positions}
+    guard, body = rewrite(found.arguments[:2], None, by_edge)
+    scope.order = [*[a for a in scope.order if a not in by_edge], edge]
+    guard = all_of(
+        part
+        for part in conjuncts(guard)
+        if not (scope.is_fixed(part) and scope.array(part, scope.axes(part)).all())
+    )
+    term = _over_grid(scope, found.op, found.value[:-1], guard, body)
+
+    others = [a for a in term.axes if a is not edge]
+    axes, groups = [*others, edge], [*singly(others), neurons]
+    sinks = aligned(graph, Term(graph.constant(owners), (edge,)), axes)
+    name = graph.add(
+        "ScatterElements",
+        graph.filled(_neutral(found.op), Kind.FLOAT, dimensions(groups)),
+        graph.add("Expand", sinks, graph.shape(dimensions(singly(axes)))),
+        grouped(graph, term, singly(axes)),
+        axis=len(others),
+        reduction="add" if found.op == "sum" else "max",
+    )
+    return ungrouped(graph, name, groups)
+
+
+def _first_largest(scope: Scope, found: Expression) -> Term:
+    """The least position at which the maximum is reached."""
+    (guard, body, position), summed = found.arguments, found.value
+    axes = [a for a in scope.order if a in found.axes]
+    highest = Tensor("highest", tuple(a.extent for a in axes))
+    best = reduced(scope, arithmetic.largest(summed, body, guard))
+    scope.tensors[highest] = grouped(scope.graph, best, singly(axes))
+    reached = all_of([guard, apply("equal", body, load(highest, axes))])
+    lowest = arithmetic.largest(summed, arithmetic.negate(to_float(position)), reached)
+    scope.bind(lowest, reduced(scope, lowest))
+    return scope.term(
+        arithmetic.to_int(where(apply("less", -inf, lowest), apply("negate", lowest)))
+    )

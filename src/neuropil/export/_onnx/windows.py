@@ -1,0 +1,181 @@
+"""Recognises reductions over sliding windows, whoever wrote them, as Conv and as pooling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import inf, prod
+from typing import Any, cast
+
+import numpy as np
+
+from neuropil.export._onnx.expressions import Scope
+from neuropil.export._onnx.terms import Axes, Term, grouped, ungrouped
+from neuropil.ir.arithmetic import where
+from neuropil.ir.expression import ROW, STEP, TRUE, Expression, axes_of, constant, load
+from neuropil.ir.indexing import all_of, conjuncts, terms_of, within
+from neuropil.ir.tensor import Kind, Size
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """One dimension of an image. `place` and `tap` are one axis each, or none for one position."""
+
+    place: Axes
+    tap: Axes
+    stride: int
+    dilation: int
+    pads: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class _Image:
+    read: Expression
+    example: Axes
+    channel: int | None
+    """Which of the tensor's dimensions holds the channels."""
+    slides: list[_Slide]
+    inside: Expression
+
+    @property
+    def taps(self) -> list[Expression]:
+        return [axis for slide in self.slides for axis in slide.tap]
+
+    @property
+    def places(self) -> list[Expression]:
+        return [axis for slide in self.slides for axis in slide.place]
+
+    @property
+    def overlaps(self) -> bool:
+        return any(slide.place and slide.tap for slide in self.slides)
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "kernel_shape": [_count(slide.tap) for slide in self.slides],
+            "strides": [slide.stride for slide in self.slides],
+            "pads": [slide.pads[end] for end in (0, 1) for slide in self.slides],
+        }
+
+    def whole(self, scope: Scope) -> str:
+        """As (examples, channels, ...)."""
+        own = axes_of(self.read.value.shape, "image")
+        channel = [] if self.channel is None else [own[self.channel]]
+        space = [axis for axis in own if axis not in (ROW, STEP, *channel)]
+        outer, scope.order = scope.order, [*self.example, *channel, *space]
+        term = scope.term(load(self.read.value, own))
+        scope.order = outer
+        return grouped(scope.graph, term, [self.example, channel, *[[axis] for axis in space]])
+
+    def result(self, scope: Scope, name: str, channels: Axes) -> Term:
+        groups = [self.example, channels, *[slide.place for slide in self.slides]]
+        return ungrouped(scope.graph, name, groups)
+
+
+def _count(axes: Axes) -> int:
+    return prod(cast(int, axis.extent) for axis in axes)
+
+
+def _slide(index: Expression, extent: int, summed: Axes) -> _Slide | None:
+    terms, offset = terms_of(index)
+    if any(a.op != "axis" or isinstance(a.extent, Size) or c < 0 for a, c in terms.items()):
+        return None
+    place, tap = [a for a in terms if a not in summed], [a for a in terms if a in summed]
+    after = int(index.high) + 1 - extent
+    stride = terms[place[0]] if place else max(1, 1 - after)
+    if len(place) > 1 or len(tap) > 1 or offset > 0 or after <= -stride:
+        return None
+    return _Slide(place, tap, stride, terms[tap[0]] if tap else 1, (-offset, max(after, 0)))
+
+
+def _images(scope: Scope, read: Expression, summed: Axes) -> list[_Image]:
+    """The ways to see a load as windows of an image: channels first, last, or none."""
+    if read.op != "load" or not read.value.has_rows:
+        return []
+    index, shape = read.arguments, read.value.shape
+    lead = 1 + (Size.STEPS in shape)
+    if index[:lead] != (ROW, STEP)[:lead] or any(isinstance(a.extent, Size) for a in summed):
+        return []
+    found = []
+    for channel in (lead, len(shape) - 1, None):
+        space = [n for n in range(lead, len(shape)) if n != channel]
+        slides = [slide for n in space if (slide := _slide(index[n], shape[n], summed))]
+        example = [axis for axis in index[:lead] if axis in scope.order]
+        inside = all_of(within(index[n], shape[n]) for n in space)
+        image = _Image(read, example, channel, slides, inside)
+        axes = image.places + image.taps
+        is_separate = len(set(axes)) == len(axes) and (
+            channel is None or channel < lead or index[channel].axes.isdisjoint(axes)
+        )
+        is_window = image.overlaps or (channel == lead and bool(axes))
+        if 1 <= len(slides) == len(space) <= 3 and is_separate and is_window:
+            found.append(image)
+    return found
+
+
+def convolution(scope: Scope, found: Expression) -> Term | None:
+    guard, body = found.arguments[:2]
+    if found.op != "sum" or body.op != "multiply":
+        return None
+    for weight, read in (body.arguments, body.arguments[::-1]):
+        if any(isinstance(axis.extent, Size) for axis in weight.axes):
+            continue
+        for image in _images(scope, read, found.value):
+            padding = conjuncts(image.inside)
+            mask = all_of(part for part in conjuncts(guard) if part not in padding)
+            if set(padding) <= set(conjuncts(guard)) and (
+                term := _convolve(scope, image, where(mask, weight), found.value)
+            ):
+                return term
+    return None
+
+
+def _convolve(scope: Scope, image: _Image, weight: Expression, summed: Axes) -> Term | None:
+    read, at = image.read, image.channel
+    channel, channels = (
+        (constant(0), 1) if at is None else (read.arguments[at], read.value.shape[at])
+    )
+    if not weight.axes.isdisjoint([ROW, STEP, *image.places]) or not scope.is_fixed(channel):
+        return None
+    if not channel.axes <= weight.axes:
+        return None
+    depth = [axis for axis in summed if axis not in image.taps]
+    filters = [axis for axis in scope.axes(weight) if axis not in summed]
+    groups, left = divmod(channels, _count(depth))
+    if left or _count(filters) % groups:
+        return None
+    expected = np.arange(channels).reshape(groups, 1, -1)
+    actual = scope.array(channel, filters + depth).reshape(groups, -1, _count(depth))
+    if (actual != expected).any():
+        return None
+    shape = [filters, depth, *[slide.tap for slide in image.slides]]
+    kernel = grouped(scope.graph, scope.term(weight), shape)
+    dilations = [slide.dilation for slide in image.slides]
+    name = scope.graph.add(
+        "Conv", image.whole(scope), kernel, group=groups, dilations=dilations, **image.attributes()
+    )
+    return image.result(scope, name, filters)
+
+
+def pooling(scope: Scope, found: Expression) -> Term | None:
+    inside, read = found.arguments[:2]
+    if found.op == "max" and inside is TRUE and read.op == "where":
+        inside, read, fill = read.arguments
+        if fill is not constant(-inf):
+            return None
+    for image in _images(scope, read, found.value) if found.op != "argmax" else []:
+        at, slides = image.channel, image.slides
+        channel = [] if at is None or read.value.shape[at] == 1 else [read.arguments[at]]
+        if (
+            image.inside is not inside
+            or set(image.taps) != set(found.value)
+            or not (image.overlaps or len(image.taps) > 1)
+            or any(a.op != "axis" or a.extent != read.value.shape[at] for a in channel)
+            or any(slide.dilation > 1 or max(slide.pads) >= _count(slide.tap) for slide in slides)
+        ):
+            continue
+        graph, whole, attributes = scope.graph, image.whole(scope), image.attributes()
+        if found.op == "max":
+            return image.result(scope, graph.add("MaxPool", whole, **attributes), channel)
+        mean = graph.add("AveragePool", whole, count_include_pad=1, **attributes)
+        total = graph.add("Mul", mean, graph.constant(_count(image.taps), Kind.FLOAT))
+        return image.result(scope, total, channel)
+    return None

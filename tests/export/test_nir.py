@@ -1,0 +1,90 @@
+import nir
+import numpy as np
+import pytest
+import torch
+from oracle import wired
+from snntorch.import_nir import import_from_nir
+
+import neuropil as nl
+from neuropil import layers, ops
+from neuropil.export import to_nir
+
+
+def dense_net(x, **options):
+    hidden = layers.dropout(layers.lif(layers.dense(x, 12), 0.8, 0.5, **options), 0.3)
+    edges = nl.Edges([0, 1, 1, 5, 1], [2, 0, 0, 3, 1])
+    both = layers.add(layers.dense(hidden, 4, bias=False), layers.sparse(x, 4, edges))
+    return layers.lif(both, 1.0, **options)
+
+
+def conv_net(x, **options):
+    spikes = layers.lif(layers.conv2d(x, 3, 3, stride=2, padding=1), threshold=0.4, **options)
+    pooled = layers.conv2d(layers.avg_pool2d(spikes, 2), 4, 2, bias=False)
+    return layers.lif(layers.dense(layers.flatten(pooled), 5), 0.95, 0.2, **options)
+
+
+def model_of(build, shape, **options):
+    net = nl.Net()
+    build(net.add_input("x", shape, sequence=True), **options)
+    return nl.Model(net, device="reference")
+
+
+@pytest.mark.parametrize("reset", ["subtract", "zero"])
+@pytest.mark.parametrize(("build", "shape"), [(dense_net, (6,)), (conv_net, (2, 8, 12))])
+def test_snntorch_gives_the_same_spikes(build, shape, reset, tmp_path):
+    model = model_of(build, shape, reset_mechanism=reset)
+    model.save(tmp_path / "model")  # a loaded model has none of the layers' classes
+    nir.write(tmp_path / "model.nir", to_nir(nl.Model.load(tmp_path / "model")))
+    graph = nir.read(tmp_path / "model.nir")
+    assert isinstance(graph.nodes["lif1"], nir.LIF if reset == "zero" else nir.CubaLIF)
+
+    x = np.random.default_rng(0).standard_normal((3, 60, *shape), np.float32)
+    module, state, spikes = import_from_nir(graph), None, []
+    for step in torch.tensor(x).unbind(1):
+        output, state = module(step, state)
+        spikes.append(output.detach().numpy())
+    expected = model.predict(x)
+    assert 0.02 < expected.mean() < 0.9
+    assert np.array_equal(np.stack(spikes, 1), expected)
+
+
+def test_geometry_and_time_constants():
+    def build(x):
+        currents = layers.conv1d(x, 6, 3, 2, 1, 2, groups=2, name="output")
+        layers.lif(currents, 0.75, reset_mechanism="zero")
+
+    model = model_of(build, (4, 11))
+    graph = to_nir(model, dt=1e-3)
+    conv, lif = graph.nodes["output"], graph.nodes["lif1"]
+    assert (conv.stride, conv.padding, conv.dilation, conv.groups) == (2, 1, 2, 2)
+    assert np.array_equal(conv.weight, model.params["output.weight"].value)
+    assert np.allclose(lif.tau, 4e-3) and lif.tau.shape == (6, 5)
+    assert graph.edges == [("x", "output"), ("output", "lif1"), ("lif1", "output_")]
+
+
+class Leaky(nl.Neuron):
+    v = nl.state(0.0)
+
+    def forward(self, current):
+        self.v = 0.9 * self.v + current
+        return ops.where(self.v > 1, 1.0, 0.0)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: layers.relu(x, name="cell"),
+        lambda x: layers.adaptive_lif(x, name="cell"),
+        lambda x: layers.max_pool2d(x, 2, name="cell"),
+        lambda x: layers.dense(x, 2, name="cell"),
+        lambda x: layers.conv2d(x, 2, 2, padding="same", name="cell"),
+        lambda x: layers.sum_over_time(x, name="cell"),
+        lambda x: wired(x, Leaky(), x.shape, nl.one_to_one),
+        lambda x: wired(x, lambda x: x, x.shape, nl.one_to_one, delay=1),
+    ],
+)
+def test_what_nir_cannot_describe_is_refused_by_name(layer):
+    model = model_of(lambda x: layer(layers.lif(x)), (2, 4, 4))
+    with pytest.raises(nl.NetError, match="cannot describe the ensemble 'cell'"):
+        to_nir(model)
+    assert "lif1" in to_nir(model, "lif1").nodes
