@@ -2,13 +2,13 @@
 # ARGS goes to the tool: make test ARGS=tests/memory, make bench ARGS="lenet --rounds 1".
 PYTHON ?= python3
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench wheel-check gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py
 
 test: .venv-test/installed
-	.venv-test/bin/python -m pytest $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv-lint/installed
 	.venv-lint/bin/ruff check .
@@ -18,6 +18,14 @@ lint: .venv-lint/installed
 
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+wheel-check: .venv-lint/installed
+	.venv-lint/bin/python .ci/check_install.py
+
+# For a machine with a GPU and perhaps no network: it uses the packages that $(PYTHON) has.
+gpu-check:
+	PYTHONPATH=src NEUROPIL_TEST_GPU=1 $(PYTHON) -m pytest tests/cuda $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -3,7 +3,7 @@ import tempfile
 
 
 def pytest_configure(config):
-    """Keeps compiled code out of the user's own cache. Child processes inherit the choice."""
+    """Keeps compiled code out of the user's own cache. Workers and other children share it."""
     if "NEUROPIL_CACHE" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="neuropil-tests-")
         os.environ["NEUROPIL_CACHE"] = folder.name
