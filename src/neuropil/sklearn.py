@@ -82,7 +82,7 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
         net = Net()
         hidden = net.add_input("x", x.shape[1])
         if self.build is None:
-            for units in np.atleast_1d(self.hidden):
+            for units in np.atleast_1d(self.hidden).tolist():
                 hidden = layers.relu(layers.dense(hidden, units))
         elif not isinstance(hidden := self.build(hidden), Ensemble):
             raise TypeError(f"build must return the last hidden ensemble, not {hidden!r}")

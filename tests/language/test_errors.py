@@ -211,3 +211,11 @@ def test_a_refused_connection_leaves_the_argument_free():
     net.add_connections(x, result, nl.one_to_one)
     assert not result.sequence
     assert nl.Model(net, device="reference").params["cell.w"].value.shape == (4,)
+
+
+@pytest.mark.parametrize("habit", [np.sum, np.tanh, lambda x: x @ x, lambda x: x.sum()])
+def test_treating_a_value_as_an_array_points_to_ops(habit):
+    net = nl.Net()
+    cell(net.add_input("x", 4), Formula(habit))
+    with pytest.raises(nl.NetError, match=r"ensemble 'cell'.*use ops"):
+        nl.Model(net)

@@ -74,7 +74,10 @@ def as_tuple(value: object) -> tuple[object, ...]:
 
 
 def checked_shape(shape: object, what: str) -> tuple[int, ...]:
-    extents = tuple(whole_number(n, f"each extent of {what}") for n in as_tuple(shape))
+    given = as_tuple(shape)
+    if len(given) > 1 and (given[0] is None or (is_whole(given[0]) and given[0] == -1)):
+        raise fault(f"the shape of {what} is one example's: leave out the first extent of {shape}")
+    extents = tuple(whole_number(n, f"each extent of {what}") for n in given)
     check_size(extents, what)
     return extents
 

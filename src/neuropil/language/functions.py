@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -34,6 +35,14 @@ def trace_forward(
     except NetError as error:
         located = NetError(f"in {what}, added at {ensemble._origin}: {error}")
         raise located.with_traceback(error.__traceback__) from None
+    except (TypeError, AttributeError) as error:
+        if not re.search(r"\bValue\b", str(error)):
+            raise
+        raise fault(
+            f"in {what}: a value is no array, so NumPy's and PyTorch's functions, methods and @ "
+            f"do not work on it; use ops, as in ops.sum(a * b) ({error})",
+            ensemble._origin,
+        ) from error
 
 
 def _record_forward(

@@ -48,7 +48,10 @@ class Recording:
 def current_recording() -> Recording:
     recording = _current.get()
     if recording is None:
-        raise fault("ops work only inside a neuron's forward or an optimizer's update")
+        raise fault(
+            "ops work only inside a neuron's forward or an optimizer's update; "
+            "on an ensemble use a layer, or layers.apply"
+        )
     return recording
 
 

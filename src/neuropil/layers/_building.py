@@ -50,6 +50,16 @@ def check_has_axes(layer: str, x: Ensemble) -> None:
         raise fault(f"{layer!r} needs an input with at least one axis, but {x.name!r} has none")
 
 
+def checked_bias(layer: str, bias: object) -> bool:
+    """Keras has the activation in this place, and a name would count as true."""
+    if bias not in (True, False):
+        raise fault(
+            f"bias of {layer!r} must be True or False, not {bias!r}; "
+            "an activation is a layer of its own"
+        )
+    return bool(bias)
+
+
 def each(name: str, neuron: Neuron, *xs: Ensemble) -> Ensemble:
     """An ensemble in the shape of its inputs, connected one to one."""
     result = xs[0].net.add_ensemble(name, neuron, xs[0].shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from neuropil.language import Ensemble, Neuron, Value, all_to_all, init, ops, param, state
-from neuropil.language.checks import whole_number
+from neuropil.language.checks import fault, whole_number
 from neuropil.layers._building import check_axes, layer_name
 
 
@@ -70,6 +70,11 @@ def gru(x: Ensemble, units: int, *, name: str | None = None, params: str | None 
 def _recurrent(
     name: str, x: Ensemble, cell: Neuron, gates: int, units: int, params: str | None
 ) -> Ensemble:
+    if len(x.shape) == 2 and not x.sequence:
+        raise fault(
+            f"{name!r} needs a sequence of shape (features), but {x.name!r} has {x.shape}: "
+            "leave the steps out of an input's shape, and add it with sequence=True"
+        )
     check_axes(name, x, "features")
     units = whole_number(units, f"units of {name!r}")
     net, params, bound = x.net, name if params is None else params, units**-0.5

@@ -12,7 +12,7 @@ from math import gcd, prod
 
 from neuropil.language import Ensemble, Neuron, Value, init, ops, param
 from neuropil.language.checks import Shape, fault
-from neuropil.layers._building import Function, layer_name
+from neuropil.layers._building import Function, checked_bias, layer_name
 from neuropil.layers._sliding import check_image, for_each_axis, group_sizes
 
 
@@ -106,6 +106,7 @@ def conv_transpose2d(
     """The transpose of `conv2d`. `weight` is `(channels, filters / groups, *kernel)`."""
     name = layer_name("conv_transpose2d", name, x)
     check_image(name, x)
+    bias = checked_bias(name, bias)
     channels, group_filters = group_sizes(name, x.shape[0], filters, groups)
     kernels = for_each_axis(kernel, 2, f"the window size of {name!r}")
     rows, columns = map(

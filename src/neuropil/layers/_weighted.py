@@ -6,7 +6,7 @@ from math import prod
 
 from neuropil.language import Edges, Ensemble, Neuron, Value, init, ops, param
 from neuropil.language.checks import Shape, fault, whole_number
-from neuropil.layers._building import across, check_has_axes, layer_name
+from neuropil.layers._building import across, check_has_axes, checked_bias, layer_name
 from neuropil.layers._sliding import group_sizes, sliding
 
 
@@ -52,8 +52,8 @@ def dense(
     check_has_axes(name, x)
     *leading, inputs = x.shape
     shape = (*leading, whole_number(units, f"units of {name!r}"))
-    share = range(len(leading))
-    result = x.net.add_ensemble(name, Linear(inputs, bias), shape, share=share, params=params)
+    neuron = Linear(inputs, checked_bias(name, bias))
+    result = x.net.add_ensemble(name, neuron, shape, share=range(len(leading)), params=params)
     x.net.add_connections(x, result, across([len(leading)]))
     return result
 
@@ -114,7 +114,7 @@ def _conv(
         first = f // group_filters * channels
         return slice(first, first + channels), *slide.window(at)
 
-    neuron = Linear(channels * prod(slide.kernel), bias)
+    neuron = Linear(channels * prod(slide.kernel), checked_bias(name, bias))
     shape = (filters, *slide.positions)
     result = x.net.add_ensemble(name, neuron, shape, share=range(1, rank + 1), params=params)
     x.net.add_connections(x, result, window, fill=0.0)
