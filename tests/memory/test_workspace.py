@@ -253,7 +253,7 @@ def test_get_finds_a_workspace_by_name():
         ({"spill": "drop"}, "spill"),
         ({"cycles": 3}, "over_time"),
         ({"ring": 0}, "ring"),
-        ({"device": "cuda"}, "'cuda'"),
+        ({"device": "tpu"}, "'tpu'"),
         ({"path": "no such file"}, "initial_size"),
         ({"path": "no such file", "initial_size": 64, "ring": 2, "spill": "reallocate"}, "slots"),
     ],

@@ -54,7 +54,7 @@ class _ReducesInPlace(Protocol):
 
 
 def magnitudes(storage: Storage) -> tuple[float, float]:
-    """`sum(abs(w))` and `sum(w ** 2)` in float64, computed where the array is."""
+    """`sum(abs(w))` and `sum(w ** 2)`, computed where the array is."""
     if isinstance(storage, _ReducesInPlace):
         return storage.magnitudes()
     values = storage.read().ravel()

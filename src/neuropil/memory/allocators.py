@@ -35,14 +35,3 @@ def mapped_file(path: Path) -> Allocator:
         return np.memmap(path, np.uint8, "r+", shape=(size,))
 
     return allocate
-
-
-DEVICE_ALLOCATORS: dict[str, Allocator] = {"cpu": heap}
-"""A back end with memory of its own enters its allocator here."""
-
-
-def device_allocator(device: str) -> Allocator:
-    if device not in DEVICE_ALLOCATORS:
-        known = " or ".join(map(repr, DEVICE_ALLOCATORS))
-        raise ValueError(f"workspaces have no memory on device {device!r}; use {known}")
-    return DEVICE_ALLOCATORS[device]

@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from neuropil.memory.allocators import Array
-from neuropil.memory.errors import ScopeError
-
-
-@dataclass(eq=False)
-class Cycle:
-    """What all the arrays of one cycle share."""
-
-    workspace: str
-    number: int
-    ending: str | None = None
-    """Why its arrays are no longer valid."""
+from neuropil.memory.cycles import Cycle, require_valid
+from neuropil.memory.devices import DeviceArray
 
 
 class WorkspaceArray(np.ndarray[Any, np.dtype[Any]]):
@@ -55,13 +45,8 @@ def attach(array: Array, cycle: Cycle | None, origin: str) -> Array:
 
 def unchecked(array: ArrayLike) -> Array:
     """A plain view, after one last check."""
-    if isinstance(array, WorkspaceArray) and array._cycle is not None and array._cycle.ending:
-        cycle = array._cycle
-        raise ScopeError(
-            f"this array, allocated at {array._origin} in cycle {cycle.number} of workspace "
-            f"{cycle.workspace!r}, is no longer valid: {cycle.ending}. To keep an array, copy it "
-            "in time with nl.memory.detach(array) or nl.memory.leverage(array)."
-        )
+    if isinstance(array, WorkspaceArray):
+        require_valid(array._cycle, array._origin)
     return np.asarray(array)
 
 
@@ -72,7 +57,7 @@ def detach(array: ArrayLike) -> Array:
 
 def is_attached(array: object) -> bool:
     """Whether `array` was allocated in a workspace, or is a checked view of one that was."""
-    return isinstance(array, WorkspaceArray) and array._cycle is not None
+    return isinstance(array, WorkspaceArray | DeviceArray) and array._cycle is not None
 
 
 def _overlap(left: Array, right: Array) -> bool:

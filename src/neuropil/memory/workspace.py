@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from operator import index
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from neuropil.memory.allocators import Array, aligned, device_allocator, mapped_file
-from neuropil.memory.checked import Cycle, attach, detach, unchecked
+from neuropil.memory.allocators import Array, aligned, heap, mapped_file
+from neuropil.memory.checked import attach, detach, unchecked
+from neuropil.memory.cycles import Cycle
+from neuropil.memory.devices import DeviceArray, Span, open_memory, span_of
 from neuropil.memory.errors import ScopeError, WorkspaceFull
 from neuropil.memory.policy import Learning, Policy, Spill
 from neuropil.memory.scopes import this_thread
@@ -49,8 +51,12 @@ class Workspace:
         self._policy = Policy(
             initial_size, min_size, max_size, overallocation, learning, cycles, spill, ring
         )
-        self._allocate_block = self._allocate_spill = device_allocator(device)
-        self._block: Array | None = None
+        if path is not None and device != "cpu":
+            raise ValueError(f"a workspace in a file is on the host, and not on {device!r}")
+        self._device = None if device == "cpu" else open_memory(device)
+        allocate: Callable[[int], Array | Span] = self._device.allocate if self._device else heap
+        self._allocate_block = self._allocate_spill = allocate
+        self._block: Array | Span | None = None
         self._cycles: list[Cycle | None] = [None] * (ring or 1)
         self._size = self._offset = self._spilled = self._needed = self._peak = 0
         self._generation = self._depth = 0
@@ -97,19 +103,28 @@ class Workspace:
         if element.hasobject or not element.itemsize:
             raise TypeError(f"a workspace holds elements of a fixed size, not dtype {element}")
         memory = self._take(prod(extents) * element.itemsize)
-        array = np.ndarray(extents, element, buffer=memory)
-        return attach(array, self._cycles[self._slot], _calling_line())
+        cycle, origin = self._cycles[self._slot], _calling_line()
+        if isinstance(memory, Span):
+            assert self._device is not None
+            return cast(Array, DeviceArray(self._device, memory, extents, element, cycle, origin))
+        return attach(np.ndarray(extents, element, buffer=memory), cycle, origin)
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         array = self.empty(shape, dtype)
-        unchecked(array)[...] = np.zeros((), array.dtype)
+        if self._device:
+            self._device.clear(span_of(cast(DeviceArray, array)))
+        else:
+            unchecked(array)[...] = np.zeros((), array.dtype)
         return array
 
     def copy(self, array: ArrayLike) -> Array:
         """A contiguous copy in this workspace, with the same dtype."""
         source = unchecked(array)
         copied = self.empty(source.shape, source.dtype)
-        unchecked(copied)[...] = source
+        if self._device:
+            self._device.write(span_of(cast(DeviceArray, copied)), source)
+        else:
+            unchecked(copied)[...] = source
         return copied
 
     def initialize(self) -> None:
@@ -187,14 +202,18 @@ class Workspace:
                 "Do so inside its `with` block."
             )
 
-    def _take(self, count: int) -> Array:
+    def _take(self, count: int) -> Array | Span:
+        memory: Array | Span
         block, start = self._block, aligned(self._offset)
         if not count:
             return self._allocate_spill(0)
         if block is not None and start + count <= self._size:
             self._offset = start + count
             start += self._slot * aligned(self._size)
-            memory = np.asarray(block)[start : start + count]
+            if isinstance(block, Span):
+                memory = block.part(start, count)
+            else:
+                memory = np.asarray(block)[start : start + count]
         elif block is not None and self._policy.spill == "fail":
             raise WorkspaceFull(
                 f"workspace {self.name!r} has {max(self._size - start, 0)} of {self._size} bytes "

@@ -27,7 +27,7 @@ from neuropil.compiler.schedule import Level, Schedule
 from neuropil.ir.arithmetic import add, apply, either, less, logical_not, rewrite, where
 from neuropil.ir.equations import Equation, Store
 from neuropil.ir.expression import Expression, axis, loads_in, node, size
-from neuropil.ir.indexing import affine, all_of, below, ceiling_divide, floor_divide, modulo, plus
+from neuropil.ir.indexing import affine, all_of, below, floor_divide, modulo, plus
 from neuropil.ir.loops import Read, Statement, Write
 from neuropil.ir.tensor import Kind, Tensor
 
@@ -45,7 +45,9 @@ class Direct:
         self.space = Space(free, kernel.plan.row_block)
         self.summed = self._loop_order()
         self.cut, self.team, self.is_team_adjacent = self._choose_team()
-        self.blocks = ceiling_divide(self.space.count, THREADS // self.team)
+
+    def blocks(self, rows: int, steps: int) -> int:
+        return -(-self.space.points(rows, steps) * self.team // THREADS)
 
     def describe(self) -> str:
         return f"{self.team} threads to a result" if self.team > 1 else "a thread to a result"
@@ -135,7 +137,7 @@ class Direct:
         while left > 1:
             width = min(left, _WIDEST_JOIN)
             left //= width
-            # Those who go on keep their value to themselves, and the others' is never written again.
+            # A thread writes once, as it drops out, so one barrier a round is enough.
             gives = all_of([below(member, left * width), logical_not(below(member, left))])
             items = tuple((t, THREAD, value) for t, value in zip(shared, values, strict=True))
             statements += [Write(items, gives), BARRIER]

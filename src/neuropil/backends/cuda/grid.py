@@ -8,6 +8,7 @@ from math import prod
 
 from neuropil.compiler.addresses import Unroller, safe_values
 from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.order import overwritten_by
 from neuropil.compiler.reduction import Names, Point
 from neuropil.ir.arithmetic import rewrite
 from neuropil.ir.equations import FAULTS, Mode
@@ -27,7 +28,7 @@ from neuropil.ir.indexing import (
     times_size,
 )
 from neuropil.ir.loops import Statement, Write
-from neuropil.ir.tensor import LARGEST_INDEX, Kind, Size, Tensor
+from neuropil.ir.tensor import LARGEST_INDEX, Kind, Size, Tensor, concrete_shape
 
 THREADS = 256
 """In a block. So few can each have all 255 registers, and so any kernel can be launched."""
@@ -59,7 +60,12 @@ class Space:
             self.count = times_size(self.count, Size.STEPS)
         if self._rows:
             blocks = ceiling_divide(size(Size.ROWS), row_block)
-            self.count = times(product(blocks, self.count), row_block)
+            self.count = times(_product(blocks, self.count), row_block)
+
+    def points(self, rows: int, steps: int) -> int:
+        """The value of `count`."""
+        padded = -(-rows // self._row_block) * self._row_block
+        return prod(concrete_shape([each.extent for each in self.axes], padded, steps))
 
     def point(self, flat: Expression) -> tuple[Point, Expression]:
         """A point that is safe to read at, and the condition that it is the one asked for."""
@@ -80,7 +86,7 @@ class Space:
         return point, all_of(conditions)
 
 
-def product(left: Expression, right: Expression) -> Expression:
+def _product(left: Expression, right: Expression) -> Expression:
     """Of two counts."""
     if right.op == "constant":
         return times(left, right.value)
@@ -123,6 +129,11 @@ def in_memory_order(
     return sorted(axes, key=distance, reverse=True)
 
 
+def arguments_of(kernel: Kernel) -> list[Tensor]:
+    gated = [FAULTS] if overwritten_by(kernel.equation) else []
+    return list(dict.fromkeys(kernel.tensors + gated))
+
+
 class Tail:
     """The element-wise work and the stores that follow a kernel's reduction, if it has one."""
 
@@ -132,7 +143,7 @@ class Tail:
         replaced = dict(zip(kernel.equation.reductions, self._stand_ins, strict=True))
         self._values = safe_values(kernel, rewrite([s.value for s in self._stores], None, replaced))
         self._is_open = TRUE
-        if any(tensor.overwrites for tensor in kernel.equation.writes):
+        if overwritten_by(kernel.equation):
             # A graph cannot end early, so the gate is in each kernel that changes what is stored.
             flags = [node("read", Kind.INT, (at,), FAULTS) for at in (ORIGIN, constant(1))]
             self._is_open = nonnegative(times(plus(*flags), -1))

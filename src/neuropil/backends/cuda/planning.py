@@ -20,7 +20,7 @@ from neuropil.ir.equations import Equation, Program, Stage, define
 from neuropil.ir.expression import Expression, axis, load, size
 from neuropil.ir.indexing import affine, all_of, below
 from neuropil.ir.layout import plain_layout
-from neuropil.ir.plan import Plan
+from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.tensor import Role, Size, Tensor
 from neuropil.ir.verify import verify_order, verify_program
 
@@ -28,11 +28,22 @@ WARP = 32
 BUSY_THREADS = 1 << 16
 """About what it takes to keep a large GPU busy."""
 
+_FEW_ROWS = 8
+"""A block of them fills the least that a GPU reads from memory."""
 _ASSUMED_STEPS = 64
 _LONG_SUM = 8192
 _TERMS_OF_A_PART = 1024
 _MOST_SETTINGS = 64
 """In one kernel, whose arguments have a limit."""
+
+
+def gpu_machine(float_bytes: int) -> Machine:
+    """As one thread sees it."""
+    return Machine(lanes=1, registers=255, float_bytes=float_bytes, threads=1)
+
+
+def row_block_for(rows: int) -> int:
+    return 1 if rows == 1 else _FEW_ROWS if rows <= 2 * _FEW_ROWS else WARP
 
 
 def assumed_points(axes: Iterable[Expression], row_block: int) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 
 from neuropil.backends.cuda.grid import (
     BARRIER,
@@ -21,14 +22,13 @@ from neuropil.backends.cuda.grid import (
     Tail,
     divided,
     in_memory_order,
-    product,
     stride,
 )
 from neuropil.backends.cuda.planning import BUSY_THREADS, assumed_points
 from neuropil.compiler.addresses import Unroller, safe_values
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.reduction import Names, Point, Values
-from neuropil.ir.arithmetic import add, fused, less, outermost, rewrite, to_float, where
+from neuropil.ir.arithmetic import add, apply, less, outermost, rewrite, to_float, where
 from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, constant, loads_in, walk
 from neuropil.ir.indexing import (
     affine,
@@ -45,6 +45,8 @@ from neuropil.ir.tensor import Kind, Tensor
 _SIDE = 16
 """A block's threads are a square of this side."""
 _LEAST_EXTENT = 8
+_FEW_RESULTS = 32 * THREADS
+"""Tiles of a long sum with no more would leave most of a GPU idle; teams of threads do not."""
 _MOST_STAGED = 5
 """So many fit in the 48 KiB of shared memory that any block may have, in float64 too."""
 _STAGED_ELEMENTS = 1024
@@ -80,7 +82,8 @@ def tile_sides(kernel: Kernel) -> tuple[Axes, Axes] | None:
     row_block = kernel.plan.row_block
     if [found.op for found in kernel.equation.reductions] != ["sum"]:
         return None
-    if assumed_points(kernel.summed, row_block) < _LEAST_EXTENT:
+    terms, results = (assumed_points(axes, row_block) for axes in (kernel.summed, kernel.free))
+    if terms < _LEAST_EXTENT or (results <= _FEW_RESULTS and terms >= THREADS):
         return None
     free, term = frozenset(kernel.free), kernel.equation.reductions[0].arguments[1]
     reads = [read.axes & free for read in kernel.operands if read.kind is Kind.FLOAT]
@@ -118,7 +121,12 @@ class Tiled:
         self.tiles = [
             ceiling_divide(s.count, n) for s, n in zip(self.spaces, self.tile, strict=True)
         ]
-        self.blocks = product(product(*self.tiles), self.batch.count)
+
+    def blocks(self, rows: int, steps: int) -> int:
+        tiles = (
+            -(-s.points(rows, steps) // n) for s, n in zip(self.spaces, self.tile, strict=True)
+        )
+        return prod(tiles) * self.batch.points(rows, steps)
 
     def describe(self) -> str:
         return f"tiles of {self.tile[0]} x {self.tile[1]} x {self.chunk} in shared memory"
@@ -153,7 +161,6 @@ class Tiled:
         staged = []
         for value in dict.fromkeys(parts + masks):
             side = self._side_of(value)
-            # The odd stride keeps threads that differ in `k` out of each other's banks.
             staged.append(
                 _Staged(value, side, Tensor("tile", (self.chunk * (self.tile[side] + 1),)))
             )
@@ -163,6 +170,7 @@ class Tiled:
         rest, first = divided(BLOCK, self.tiles[0])
         rest, second = divided(rest, self.tiles[1])
         self.origins = [affine([(first, self.tile[0])]), affine([(second, self.tile[1])])]
+        self.staged, self.masks = self._parts()
         self.common, is_real = self.batch.point(rest)
         corner = [modulo(THREAD, _SIDE), floor_divide(THREAD, _SIDE)]
         places = [[plus(corner[s], _SIDE * n) for n in range(self.each[s])] for s in (0, 1)]
@@ -173,44 +181,45 @@ class Tiled:
         pairs = list(itertools.product(*map(range, self.each)))
         points = [{**self.common, **along[0][i][0], **along[1][j][0]} for i, j in pairs]
 
-        staged, masks = self._parts()
-        chunks = ceiling_divide(self.terms.count, self.chunk)
-        chunk = self.names.counter("chunk", chunks)
-        within = self.names.counter("term", constant(self.chunk))
+        loop = self._sums(places, pairs, points)
+        body: list[Statement] = [loop]
+        tail = Tail(self.kernel, self.names)
+        for (i, j), point, total in zip(pairs, points, loop.carried, strict=True):
+            is_stored = all_of([is_real, along[0][i][1], along[1][j][1]])
+            body += tail.at(point, [total.result], is_stored)
+        return BlockProgram(tuple(body), tuple(part.tensor for part in self.staged))
+
+    def _sums(
+        self, places: list[Values], pairs: list[tuple[int, ...]], points: list[Point]
+    ) -> Loop:
+        """The loop over chunks. A thread with few results takes several terms in a round."""
+        chunks, unrolled = ceiling_divide(self.terms.count, self.chunk), max(1, 4 // len(pairs))
+        rounds = constant(self.chunk // unrolled)
+        chunk, round_ = self.names.counter("chunk", chunks), self.names.counter("round", rounds)
         outer, totals, inner, sums = (
             [self.names.variable(Kind.FLOAT, False) for _ in pairs] for _ in range(4)
         )
-        reads = {
-            (part, n): Read(
-                self.names.variable(Kind.FLOAT, False),
-                part.tensor,
-                affine([(within, self.tile[part.side] + 1), (place, 1)]),
-            )
-            for part in staged
-            for n, place in enumerate(places[part.side])
-        }
-        following = [
-            self._added(
-                old, point, masks, {p.value: reads[p, pair[p.side]].variable for p in staged}
-            )
-            for old, point, pair in zip(inner, points, pairs, strict=True)
-        ]
-        combining = Loop(
-            within,
-            ORIGIN,
-            constant(self.chunk),
-            tuple(reads.values()),
-            tuple(map(Carried, inner, outer, following, sums)),
-        )
-        staging = Write(tuple(item for part in staged for item in self._stage(part, chunk)))
+        reads: list[Statement] = []
+        following = inner
+        for number in range(unrolled):
+            within, values = affine([(round_, unrolled)], number), {}
+            for part in self.staged:
+                for n, place in enumerate(places[part.side]):
+                    values[part, n] = self.names.variable(Kind.FLOAT, False)
+                    reads.append(Read(values[part, n], part.tensor, self._at(part, within, place)))
+            following = [
+                self._added(old, point, {p.value: values[p, pair[p.side]] for p in self.staged})
+                for old, point, pair in zip(following, points, pairs, strict=True)
+            ]
+        carried = tuple(map(Carried, inner, outer, following, sums))
+        combining = Loop(round_, ORIGIN, rounds, tuple(reads), carried)
+        staging = Write(tuple(item for part in self.staged for item in self._stage(part, chunk)))
         carried = tuple(map(Carried, outer, [ZERO] * len(pairs), sums, totals))
-        body: list[Statement] = [
-            Loop(chunk, ORIGIN, chunks, (staging, BARRIER, combining, BARRIER), carried)
-        ]
-        tail = Tail(self.kernel, self.names)
-        for (i, j), point, result in zip(pairs, points, totals, strict=True):
-            body += tail.at(point, [result], all_of([is_real, along[0][i][1], along[1][j][1]]))
-        return BlockProgram(tuple(body), tuple(part.tensor for part in staged))
+        return Loop(chunk, ORIGIN, chunks, (staging, BARRIER, combining, BARRIER), carried)
+
+    def _at(self, part: _Staged, within: Expression, place: Expression) -> Expression:
+        """The odd stride keeps threads that differ in `k` out of each other's banks."""
+        return affine([(within, self.tile[part.side] + 1), (place, 1)])
 
     def _stage(
         self, part: _Staged, chunk: Expression
@@ -232,15 +241,15 @@ class Tiled:
                 place, within = modulo(flat, width), floor_divide(flat, width)
             term, is_real = self.terms.point(affine([(chunk, self.chunk), (within, 1)]))
             point = {**self.common, **space.point(plus(self.origins[part.side], place))[0], **term}
-            address = affine([(within, width + 1), (place, 1)])
+            address = self._at(part, within, place)
             items.append((part.tensor, address, where(is_real, self.unroller.at(point, value)[0])))
         return items
 
-    def _added(self, old: Expression, point: Point, masks: Values, read: Point) -> Expression:
+    def _added(self, old: Expression, point: Point, read: Point) -> Expression:
         values = {part: less(ZERO, x) if part.kind is Kind.BOOL else x for part, x in read.items()}
         known = {part: value for part, value in values.items() if part is not TRUE}
         (term,) = self.unroller.at(
             point, *safe_values(self.kernel, rewrite([self.term], None, known))
         )
-        new = fused(*term.arguments, old) if term.op == "multiply" else add(old, term)
-        return where(all_of(values[mask] for mask in masks), new, old)
+        new = apply("fused", *term.arguments, old) if term.op == "multiply" else add(old, term)
+        return where(all_of(values[mask] for mask in self.masks), new, old)

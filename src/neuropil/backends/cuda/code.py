@@ -1,0 +1,63 @@
+"""From a kernel to PTX, which the GPU's driver compiles for the GPU that it has."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from neuropil.backends.cache import cache_folder, read_entry, source_digest, write_entry
+from neuropil.backends.cuda.direct import Direct
+from neuropil.backends.cuda.emit import emit
+from neuropil.backends.cuda.tiled import Tiled, tile_sides
+from neuropil.compiler.kernel import Kernel
+from neuropil.compiler.pipeline import dumping
+from neuropil.ir.loops import show_statements
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+_OLDEST_GPU = "sm_75"
+_FEATURES = "+ptx81"
+"""The first version in which a kernel's arguments may pass 4 KiB."""
+
+Form = Direct | Tiled
+
+
+def choose_form(kernel: Kernel) -> Form:
+    sides = tile_sides(kernel)
+    return Tiled(kernel, sides) if sides else Direct(kernel)
+
+
+@cache
+def _target_machine() -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(_TRIPLE).create_target_machine(_OLDEST_GPU, _FEATURES, opt=2)
+
+
+def to_ptx(text: str) -> bytes:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = _TRIPLE
+        module.data_layout = str(_target_machine().target_data)
+        module.verify()
+        ptx: str = _target_machine().emit_assembly(module)
+        return ptx.encode()
+
+
+def ptx_of(form: Form) -> bytes:
+    sources = source_digest("ir", "compiler", "backends/cpu", "backends/cuda")
+    tensors = form.kernel.tensors
+    # Unlike the CPU's, a kernel depends on what it overwrites: it has the gate in it.
+    overwrites = [t.overwrites and [t.overwrites is other for other in tensors] for t in tensors]
+    key = f"{form.kernel.signature()} {overwrites}"
+    path = cache_folder() / hashlib.sha256(sources + key.encode()).hexdigest()
+    if (ptx := read_entry(path)) is None:
+        program = form.program()
+        if dumping():
+            print(
+                f"== {form.describe()}", *show_statements(program.body), sep="\n", file=sys.stderr
+            )
+        ptx = to_ptx(emit(form.kernel, program))
+        write_entry(path, ptx)
+    return ptx
