@@ -105,6 +105,18 @@ def test_a_mean_of_millions_of_terms_keeps_its_digits():
     )
 
 
+def test_a_very_long_neuron_is_compiled_the_quick_way(monkeypatch):
+    for module in ("target", "values"):
+        monkeypatch.setattr(f"neuropil.backends.cpu.{module}.LONG_TEXT", 100)
+
+    def chain(x):
+        for _ in range(12):
+            x = ops.sin(1.1 * x)
+        return x
+
+    agree(*regression((5,), lambda x: layers.apply(chain, layers.dense(x, 3)), 9))
+
+
 class Weighted(nl.Neuron):
     weight = nl.param(nl.init.he_normal, per="x")
     bias = nl.param(0.0)

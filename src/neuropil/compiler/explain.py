@@ -78,6 +78,6 @@ def explain(plan: Plan, machine: Machine) -> str:
             )
         elif isinstance(stage, Exchange):
             lines += show_stages([stage])
-        elif stage in kernels:
+        elif stage in kernels and not any(t.role is Role.SETTINGS for t in stage.reads):
             lines += _describe(kernels[stage])
     return "\n".join(lines)

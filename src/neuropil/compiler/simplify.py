@@ -183,21 +183,24 @@ def prune(program: Program) -> Program:
 
 
 def hoist_settings(program: Program) -> Program:
-    """What depends on settings alone is computed once, by the only equation that runs in float64.
+    """What depends on settings alone is computed once, by the only equations that run in float64.
 
-    In float32, Adam's `1 - 0.999 ** n` would be wrong in its fifth digit.
+    In float32, Adam's `1 - 0.999 ** n` would be wrong in its fifth digit. Each user gets an
+    equation of its own, since those of all the parameters are then one small kernel.
     """
-    stores: dict[Expression, Store] = {}
+    tensors: dict[Expression, Tensor] = {}
     equations = []
     for equation in program.equations:
         if any(tensor.role is Role.SETTINGS for tensor in equation.reads):
             parts = _settings_parts(equation)
-            for part in parts:
-                stores.setdefault(part, Store(Tensor("setting", (), part.kind), (), part))
-            equation = equation.rewritten(None, {part: load(stores[part].tensor) for part in parts})
+            if new := {
+                part: Tensor("setting", (), part.kind) for part in parts if part not in tensors
+            }:
+                equations.append(Equation((), tuple(Store(t, (), part) for part, t in new.items())))
+                tensors.update(new)
+            equation = equation.rewritten(None, {part: load(tensors[part]) for part in parts})
         equations.append(equation)
-    first = [Equation((), tuple(stores.values()))] if stores else []
-    return replace(program, stages=(*first, *equations))
+    return replace(program, stages=tuple(equations))
 
 
 def _settings_parts(equation: Equation) -> list[Expression]:

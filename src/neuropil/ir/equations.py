@@ -84,7 +84,7 @@ class Equation:
     def reads(self) -> list[Tensor]:
         return list(dict.fromkeys(found.value for found in self.loads))
 
-    @property
+    @cached_property
     def writes(self) -> list[Tensor]:
         return [store.tensor for store in self.stores if store.mode is not Mode.FLAG]
 

@@ -21,6 +21,7 @@ from neuropil.model.evaluation import Names, as_asked, output_names, run_checked
 class _Prepared(NamedTuple):
     """All that is the same from step to step, since working it out takes longer than a step."""
 
+    generation: int
     compiled: Compiled
     reader: BatchReader
     sequences: list[Port]
@@ -56,7 +57,11 @@ class Stream:
         """As `predict`, for one step: arrays are `(examples, ...)`, with no axis of steps."""
         engine, names = self._engine, output_names(self._engine, output)
         known = self._latest.get(names)
-        if known is None or (batch := known.reader.recognise(data)) is None:
+        if (
+            known is None
+            or known.generation != engine.generation
+            or (batch := known.reader.recognise(data)) is None
+        ):
             known, batch = self._prepare(data, names)
         if self._steps and batch.rows != self._rows:
             raise DataError(
@@ -90,6 +95,7 @@ class Stream:
         compiled = engine.program(request, batch.rows)
         zeros = compiled.carry_in(batch.rows, {})
         self._latest[names] = _Prepared(
+            engine.generation,
             compiled,
             reader,
             sequences=[port for port in batch.inputs if engine.net.ensembles[port.name].sequence],

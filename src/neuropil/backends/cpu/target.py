@@ -9,6 +9,10 @@ import llvmlite.binding as llvm
 
 from neuropil.ir.plan import Machine
 
+LONG_TEXT = 8000
+"""Lines. LLVM's careful code generation takes time that grows with their square, so a longer
+kernel gets the quick kind, in short blocks."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -28,20 +32,21 @@ class Target:
 
     def object_code(self, text: str) -> bytes:
         """No optimizer runs first: the emitter has already hoisted and shared what it can."""
+        machine = _target_machine(self, 2 if text.count("\n") < LONG_TEXT else 0)
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple = self.triple
-            module.data_layout = str(_target_machine(self).target_data)
+            module.data_layout = str(machine.target_data)
             module.verify()
-            code: bytes = _target_machine(self).emit_object(module)
+            code: bytes = machine.emit_object(module)
             return code
 
 
 @cache
-def _target_machine(target: Target) -> llvm.TargetMachine:
+def _target_machine(target: Target, effort: int = 2) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.processor, target.features, opt=2, reloc="pic", codemodel="small"
+        target.processor, target.features, opt=effort, reloc="pic", codemodel="small"
     )
 
 

@@ -12,8 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from neuropil.backends.cpu.target import LONG_TEXT
 from neuropil.ir.expression import Expression
 from neuropil.ir.tensor import Kind
+
+_LONGEST_BLOCK = 200
 
 
 class Value(NamedTuple):
@@ -83,6 +86,8 @@ class Builder:
         if text not in scope.instructions:
             scope.instructions[text] = Value(f"%{self.name()}", element, lanes, depth)
             scope.lines.append(f"{scope.instructions[text].text} = {text}")
+            if self._count > LONG_TEXT and len(scope.lines) % _LONGEST_BLOCK == 0:
+                scope.lines += [f"br label %more{self._count}", f"more{self._count}:"]
         return scope.instructions[text]
 
     def binary(self, instruction: str, left: Value, right: Value | float) -> Value:
