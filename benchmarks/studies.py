@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import workloads as w
-from benchmarks.measure import apart, empty_cache, run
+from benchmarks.measure import THREADS, apart, empty_cache, run
 
 
 def users_conv(options):
@@ -88,9 +88,49 @@ def planned_memory(options):
         yield f"{part}: MB", size / 1e6
 
 
+def threads(options):
+    """One thread against all, and all against four for each core, in turns in one process."""
+    for name in "wide", "lenet", "cifar", "alexnet", "overfeat", "vgg", "lstm", "spiking", "sparse":
+        one, all_ = apart(
+            "inner_probes.step_seconds", w.MAIN[name], (1, THREADS), 2 * options.seconds
+        )
+        yield f"{name}: {THREADS} threads' speed over one's", one / all_
+    for name in "mlp", "lenet", "lstm":
+        few, many = (run("neuropil", w.MAIN[name], options.seconds, n * THREADS) for n in (1, 4))
+        yield f"{name}: {4 * THREADS} threads' time over {THREADS}'s", many["ms"] / few["ms"]
+
+
+def many_cores(options):
+    """The speed-up that the split into tasks would allow at batch 8. It is counted, not timed."""
+    for name in "wide", "lenet", "cifar", "alexnet", "vgg", "lstm", "local", "sparse":
+        for cores in 16, 64:
+            workload = replace(w.MAIN[name], batch=8)
+            yield f"{name}: {cores} cores", apart("inner_probes.possible_speedup", workload, cores)
+
+
+def encoding(options):
+    """Threshold encoding of 150 million uniform floats at 0.999."""
+    ours, reading, numpy = apart("inner_probes.encoding_seconds", 150_000_000, 0.999)
+    yield "ms", 1e3 * ours
+    yield "time over that of reading them once", ours / reading
+    yield "speed over NumPy's flatnonzero", numpy / ours
+
+
+def rounding(options):
+    """Relative error in millionths, of a float32 convolution from 128 to 128 channels."""
+    for kernel in 3, 5:
+        for method in "direct", "Winograd":
+            errors = apart("inner_probes.convolution_errors", kernel, method == "Winograd")
+            for what, error in zip(
+                ("output", "input's gradient", "weights' gradient"), errors, strict=True
+            ):
+                yield f"{kernel} by {kernel}, {method}: {what}", 1e6 * error
+
+
 STUDIES = {
     study.__name__: study
     for study in (
-        users_conv, scaling, sequence_length, connectome, embedding, hdf5, long_run, planned_memory
+        users_conv, scaling, sequence_length, connectome, embedding, hdf5, long_run, planned_memory,
+        threads, many_cores, encoding, rounding,
     )
 }  # fmt: skip

@@ -6,6 +6,8 @@ from random_nets import random_net
 
 import neuropil as nl
 from neuropil import optim
+from neuropil.backends.cpu.target import Target
+from neuropil.ir.plan import Machine
 
 # A wider search: NEUROPIL_SEEDS=1000 pytest tests/compiler/test_random_nets.py
 SEEDS = range(int(os.environ.get("NEUROPIL_SEEDS", 40)))
@@ -29,8 +31,28 @@ def after_poisoning(model, action):
     return action()
 
 
+def treat_small_nets_as_large(monkeypatch):
+    """So that they are cut into blocks, chunks and pieces too."""
+    monkeypatch.setattr(
+        Target, "machine", lambda _, size, threads: Machine(4, 16, size, threads, 256, 4096)
+    )
+    for name, value in [
+        ("schedule._CHUNK_TERMS", range(2, 9)),
+        ("schedule._CHUNK_CYCLES", 0),
+        ("schedule._TASK_CYCLES", 10),
+        ("pieces._MANY_TERMS", 4),
+        ("pieces._PIECES", 3),
+        ("simplify._LARGE", 4),
+    ]:
+        monkeypatch.setattr(f"neuropil.compiler.{name}", value)
+    for name in "_CYCLES_OF_A_PART", "_CYCLES_OF_A_SHARED_RUN":
+        monkeypatch.setattr(f"neuropil.backends.cpu.runtime.instructions.{name}", 10)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_native_code_agrees_with_the_interpreter(seed):
+def test_native_code_agrees_with_the_interpreter(seed, monkeypatch):
+    if seed % 2:
+        treat_small_nets_as_large(monkeypatch)
     net, x = random_net(seed)
     native = nl.Model(net, dtype="float64", threads=1 + seed % 3)
     reference = nl.Model(net, dtype="float64", device="reference")

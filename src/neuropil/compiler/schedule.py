@@ -24,6 +24,7 @@ _ASSUMED = {Size.ROWS: 256, Size.STEPS: 64}
 """Blocks are chosen for these sizes, and work for any."""
 _TASK_CYCLES = 2000
 _TASKS_PER_THREAD = 4
+_CHUNK_TERMS = range(96, 8193)
 _LONG_TAIL = 200
 _LARGEST_SCRATCH = 160 * 1024
 
@@ -186,7 +187,7 @@ class _Blocking:
         for number, count in enumerate(counts):
             inner = prod(counts[number + 1 :])
             for pieces in (2**n for n in range(1, count.bit_length() + 1)):
-                if 96 <= -(-count // pieces) * inner <= 8192:
+                if -(-count // pieces) * inner in _CHUNK_TERMS:
                     yield number, -(-count // pieces)
 
     def _chunk_sizes(self, chunk: tuple[int, int] | None) -> dict[Expression, int]:

@@ -7,7 +7,7 @@ six products at six points then give what `p * q` did (Toom and Cook; Winograd).
 becomes a transform of each operand, a sum with no window, and a transform back. Either `k` is the
 small axis, as in a forward pass, or `i` is, as in the gradient of the weights.
 
-It is used only where the sum is long enough to repay the transforms. It rounds about five times as
+It is used only where the sum is long enough to repay the transforms. It rounds up to three times as
 much as the direct sum, and a value that is not finite spoils its whole tile.
 """
 
@@ -30,7 +30,7 @@ from neuropil.ir.indexing import affine, all_of, conjuncts, terms_of, within
 from neuropil.ir.tensor import Array, Size, Tensor
 
 _POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])
-"""With infinity as the sixth. These round half as much as the usual 0, 1, -1, 2, -2."""
+"""With infinity as the sixth. Their powers stay near 1, which keeps the rounding small."""
 _SPAN = len(_POINTS) + 1
 _WINDOWS = (3, 4, 5)
 _PRODUCTS_PER_ELEMENT = 30

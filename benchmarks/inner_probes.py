@@ -1,0 +1,80 @@
+"""Like `probes`, for the studies that look inside Neuropil."""
+
+import time
+from math import prod
+from statistics import median
+
+import numpy as np
+
+import neuropil as nl
+from benchmarks import with_neuropil
+from benchmarks.measure import seconds_for
+from neuropil import layers, losses
+from neuropil.backends.cpu.runtime import codec
+from neuropil.compiler import winograd
+from neuropil.compiler.kernel import kernels_of
+from neuropil.compiler.schedule import schedule
+from neuropil.ir.request import Request
+from neuropil.ir.tensor import concrete_shape
+
+
+def in_turns(actions, duration):
+    """Each action's median seconds. Taking turns shares out whatever else the machine does."""
+    rounds, deadline = [], time.perf_counter() + duration
+    while len(rounds) < 4 or time.perf_counter() < deadline:
+        rounds.append([seconds_for(action) for action in actions])
+    return [median(samples) for samples in zip(*rounds[1:], strict=True)]
+
+
+def step_seconds(workload, counts, duration):
+    steps = [with_neuropil.prepare(workload, threads) for threads in counts]
+    for step in steps:
+        step()
+    return in_turns(steps, duration)
+
+
+def possible_speedup(workload, threads):
+    """By the compiler's own estimate of each kernel's work, if only the count of tasks limits it."""
+    model = with_neuropil.build(workload, threads)
+    device, sizes = model._engine.device, (workload.batch, workload.steps or 1)
+    plan = device.plan(Request("train", gradients=tuple(model.params)), device.row_class(sizes[0]))
+    alone = shared = 0
+    for kernel in kernels_of(plan, device.machine):
+        block = schedule(kernel).block
+        extents = concrete_shape([axis.extent for axis in block], *sizes)
+        tasks = prod(-(-n // size) for n, size in zip(extents, block.values(), strict=True))
+        cycles = kernel.cycles(*sizes) * sizes[1] ** kernel.in_scan
+        alone, shared = alone + cycles, shared + cycles * -(-tasks // threads) / tasks
+    return alone / shared
+
+
+def encoding_seconds(count, threshold):
+    """Of encoding, of reading the numbers once on one thread, and of NumPy's search."""
+    original = np.random.default_rng(0).random(count, np.float32)
+    residual, rounds = original.copy(), []
+    actions = (
+        lambda: codec.encode(residual, threshold),
+        residual.view(np.int32).max,
+        lambda: np.flatnonzero(abs(original) >= threshold),
+    )
+    for _ in range(6):
+        residual[:] = original
+        rounds.append([seconds_for(action) for action in actions])
+    return [median(samples) for samples in zip(*rounds, strict=True)]
+
+
+def convolution_errors(kernel, transformed):
+    """Of the output and both gradients in float32 against float64, relative and in norm."""
+    if not transformed:
+        winograd._LEAST_GAIN = np.inf
+    net, generator = nl.Net(), np.random.default_rng(0)
+    output = layers.conv2d(net.add_input("x", (128, 16, 16)), 128, kernel, padding="same", name="c")
+    losses.mse(output, "target")
+    batch = tuple(generator.standard_normal((2, 32, 128, 16, 16), np.float32))
+    single, double = nl.Model(net), nl.Model(net, dtype="float64")
+    double.load_state_dict(single.state_dict())
+    ours, exact = (
+        [model.predict(batch[0]), *model.gradients(batch, ["x", "c.weight"])[1].values()]
+        for model in (single, double)
+    )
+    return [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(ours, exact, strict=True)]
