@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from neuropil import layers, losses, memory, optim
+from neuropil import layers, losses, memory, optim, parallel
 from neuropil.errors import DataError, DivergenceError, NetError, SnapshotError
 from neuropil.language import (
     Connection,
@@ -52,6 +52,7 @@ __all__ = [
     "one_to_one",
     "ops",
     "optim",
+    "parallel",
     "param",
     "state",
     "statistic",

@@ -185,5 +185,5 @@ def test_progress_is_shown_only_if_watched_or_asked_for(capsys):
 
 
 def test_parallel_training_is_refused():
-    with pytest.raises(ValueError, match="strategy and cluster must be None"):
+    with pytest.raises(TypeError, match="cluster must be one such as"):
         new_trainer(cluster=object())

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from neuropil.backends import open_device
+from neuropil.backends import magnitudes, open_device
 from neuropil.backends.protocol import Executable, Storage
 from neuropil.data.batch import Batch
 from neuropil.data.forms import Needs
@@ -21,7 +21,9 @@ from neuropil.ir.tensor import LARGEST_INDEX, Array, Size
 from neuropil.ir.traced import TracedNet
 from neuropil.model import graph
 
-ITERATION, FIRST_STEP = map(BUILT_IN_SETTINGS.index, ("iteration", "first_step"))
+SEED, ITERATION, FIRST_ROW, FIRST_STEP = map(
+    BUILT_IN_SETTINGS.index, ("seed", "iteration", "first_row", "first_step")
+)
 
 
 @dataclass
@@ -76,6 +78,10 @@ class Engine:
         self.tuning = {name: Tuning() for name in net.parameters}
         self.version = 0
         """Rises whenever `tuning` changes."""
+        self.writes = 0
+        """Rises whenever a parameter changes, so that replicas can see that they are behind."""
+        self.generation = 0
+        """Rises whenever storage is dropped. What was compiled before then must not be run."""
         self.iteration = 0
         """That of the trainer that last made an update. Random draws depend on it."""
         self.lock = threading.RLock()
@@ -84,11 +90,43 @@ class Engine:
 
     def read(self, name: str) -> Array:
         with self.lock:
+            self._require([name])
             return self.stored[name, ""].read()
 
     def write(self, name: str, values: Array) -> None:
         with self.lock:
+            self._require([name])
             self.stored[name, ""].write(values)
+            self.writes += 1
+
+    def magnitudes(self, name: str) -> tuple[float, float]:
+        """`sum(abs(w))` and `sum(w ** 2)`."""
+        with self.lock:
+            self._require([name])
+            return magnitudes(self.stored[name, ""])
+
+    def release(self, names: Iterable[str]) -> None:
+        """Frees parameters that another rank holds, until `regain`."""
+        with self.lock:
+            for name in names:
+                del self.stored[name, ""]
+            self._compiled.clear()
+            self.generation += 1
+            self.version += 1
+
+    def regain(self, name: str, values: Array) -> None:
+        with self.lock:
+            if (name, "") not in self.stored:
+                self.stored[name, ""] = self.device.allocate(name)
+            self.write(name, values)
+
+    def _require(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (name, "") not in self.stored:
+                raise RuntimeError(
+                    f"the parameter {name!r} is on another rank while its subgroup trains: the "
+                    "model is whole in on_epoch and after fit, and trainer.save works at any time"
+                )
 
     def trainable(self) -> list[str]:
         return [
@@ -108,6 +146,8 @@ class Engine:
     def compile(
         self, request: Request, row_class: int, stored: Mapping[StoredKey, Storage]
     ) -> Compiled:
+        if request.subgroup is None:
+            self._require(self.net.parameters)
         executable = self.device.compile(request, row_class, stored)
         self.set_position(executable, 0, 0)
         program = executable.program

@@ -41,12 +41,17 @@ class Checkpoint(Callback):
 
     def __init__(self, path: str | os.PathLike[str], every: int | None = None) -> None:
         self.path, self.every = Path(path), whole_or_none("every", every)
+        self._seen = 0
 
     def _on_start(self, trainer: Trainer, names: list[str]) -> None:
-        _prepare_file(self.path)
+        self._seen = trainer.iteration
+        if trainer._writes_files:
+            _prepare_file(self.path)
 
     def on_step(self, trainer: Trainer, loss: float) -> None:
-        if self.every is not None and trainer.iteration % self.every == 0:
+        # A round moves the count on by several updates at once, perhaps past the multiple.
+        earlier, self._seen = self._seen, trainer.iteration
+        if self.every is not None and self._seen // self.every != earlier // self.every:
             trainer.save(self.path)
 
     def on_epoch(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
@@ -114,6 +119,8 @@ class CsvLog(Callback):
         self.path = Path(path)
 
     def _on_start(self, trainer: Trainer, names: list[str]) -> None:
+        if not trainer._writes_files:
+            return
         _prepare_file(self.path)
         if self.path.is_file():
             with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
@@ -125,6 +132,8 @@ class CsvLog(Callback):
                 )
 
     def on_epoch(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        if not trainer._writes_files:
+            return
         with self.path.open("a", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             if not self.path.stat().st_size:
@@ -148,22 +157,26 @@ class TensorBoard(Callback):
         self._unwritten: list[tuple[float, int, Mapping[str, float]]] = []
 
     def _on_start(self, trainer: Trainer, names: list[str]) -> None:
-        _prepare_file(self._path)
+        if trainer._writes_files:
+            _prepare_file(self._path)
 
     def on_step(self, trainer: Trainer, loss: float) -> None:
         now = time.time()
         self._unwritten.append((now, trainer.iteration, {"step_loss": loss}))
         if now - self._unwritten[0][0] > self._SECONDS_BETWEEN_WRITES:
-            self._write()
+            self._write(trainer)
 
     def on_epoch(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         self._unwritten.append((time.time(), trainer.iteration, metrics))
-        self._write()
+        self._write(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
-        self._write()
+        self._write(trainer)
 
-    def _write(self) -> None:
+    def _write(self, trainer: Trainer) -> None:
+        if not trainer._writes_files:
+            self._unwritten.clear()
+            return
         # No file or thread stays open, so a fit that raises leaves nothing to clean up.
         with self._path.open("ab") as file:
             writer = self._record_writer(file)

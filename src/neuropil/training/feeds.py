@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Protocol
 
+from neuropil.backends import looking_ahead
 from neuropil.data.batch import Batch
 from neuropil.data.dataset import Dataset
 from neuropil.data.forms import Data
 from neuropil.errors import DataError
+from neuropil.ir.request import Port
+from neuropil.ir.tensor import Array
+from neuropil.model.engine import Engine
 from neuropil.model.totals import Totals
 from neuropil.training.pieces import Pieces
 
@@ -62,6 +67,31 @@ class ArrayFeed:
     def batches(self, place: Place, epoch: int) -> Generator[Batch]:
         shuffle = None if self._seed is None else (self._seed, epoch)
         return self._dataset.batches(self._batch_size, shuffle, place.examples)
+
+
+class ReadAheadFeed(ArrayFeed):
+    """Lets a device copy the next batch while it trains on this one. The data is in memory."""
+
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int | None, engine: Engine) -> None:
+        super().__init__(dataset, batch_size, seed)
+        self._engine = engine
+
+    def batches(self, place: Place, epoch: int) -> Generator[Batch]:
+        ahead: list[Batch] = []
+
+        def peek() -> dict[Port, Array] | None:
+            if not ahead:
+                ahead.extend(islice(batches, 1))
+            return ahead[0].inputs if ahead else None
+
+        batches = super().batches(place, epoch)
+        with closing(batches), looking_ahead(self._engine.device, peek):
+            while True:
+                with self._engine.lock:  # whichever thread runs the device may peek
+                    if peek() is None:
+                        return
+                    batch = ahead.pop()
+                yield batch
 
 
 class IterableFeed:

@@ -11,11 +11,13 @@ from neuropil.data.dataset import Dataset
 from neuropil.data.forms import Data, is_iterable_of_batches
 from neuropil.errors import DataError
 from neuropil.model import evaluation
+from neuropil.model.engine import Engine
 from neuropil.training.callbacks import Callback
-from neuropil.training.feeds import ArrayFeed, Feed, IterableFeed
+from neuropil.training.feeds import ArrayFeed, Feed, IterableFeed, ReadAheadFeed
 from neuropil.training.history import History
 from neuropil.training.interrupts import Interrupts
 from neuropil.training.progress import Progress
+from neuropil.training.teams import Epochs
 
 if TYPE_CHECKING:
     from neuropil.training.trainer import Trainer
@@ -30,26 +32,27 @@ def fit(
     callbacks: Sequence[Callback],
     shows_progress: bool,
 ) -> History:
-    feed, place = _open_feed(trainer, data), trainer._place
+    team, place = trainer._team, trainer._place
+    loop: Epochs = _Alone(trainer, data) if team is None else team.epochs(data)
     names = list(place.totals.ratios())
     if validation is not None:
-        _check_validation(trainer, validation, epochs)
+        loop.check_validation(validation, epochs)
         names += [f"val_{name}" for name in names]
     for callback in callbacks:
         callback._on_start(trainer, names)
-    if place.extent != feed.extent:
+    if place.extent != loop.extent:
         place.restart()
-        place.extent = feed.extent
+        place.extent = loop.extent
 
-    history, progress = History(names), Progress(feed.length)
+    history, progress = History(names), Progress(loop.length)
     listeners = [progress, *callbacks] if shows_progress else callbacks
     last_iteration = math.inf if max_steps is None else trainer.iteration + max_steps
     trainer._stopping = False
     with Interrupts() as interrupts, closing(progress):
         for _ in range(epochs):
-            if trainer._stopping or trainer.iteration >= last_iteration:
+            if loop.is_stopping() or trainer.iteration >= last_iteration:
                 break
-            metrics = _train_epoch(trainer, feed, listeners, last_iteration, interrupts)
+            metrics = loop.train(listeners, last_iteration, interrupts)
             if metrics is None:
                 break
             if validation is not None:
@@ -57,9 +60,32 @@ def fit(
             history._add(trainer.epoch, metrics)
             for callback in listeners:
                 callback.on_epoch(trainer, dict(metrics))
+    loop.finish()
     for callback in callbacks:
         callback.on_end(trainer)
     return history
+
+
+class _Alone:
+    """The epochs of a trainer that has no team."""
+
+    def __init__(self, trainer: Trainer, data: Data) -> None:
+        self._trainer, self._feed = trainer, _open_feed(trainer, data)
+        self.extent, self.length = self._feed.extent, self._feed.length
+
+    def check_validation(self, data: Data, epochs: int) -> None:
+        check_validation(self._trainer._updater.engine, data, epochs)
+
+    def train(
+        self, callbacks: Sequence[Callback], last_iteration: float, interrupts: Interrupts
+    ) -> dict[str, float] | None:
+        return _train_epoch(self._trainer, self._feed, callbacks, last_iteration, interrupts)
+
+    def is_stopping(self) -> bool:
+        return self._trainer._stopping
+
+    def finish(self) -> None:
+        pass
 
 
 def _train_epoch(
@@ -74,7 +100,7 @@ def _train_epoch(
     listeners = [callback.on_step for callback in callbacks]
     with closing(feed.batches(place, trainer.epoch)) as batches:
         if (batch := next(batches, None)) is None:
-            return _finish_epoch(trainer, interrupts)
+            return finish_epoch(trainer, interrupts)
         updater.program(batch.rows, True)  # compiling may be slow, so Ctrl-C is not held for it
         while True:
             interrupts.held = True
@@ -94,13 +120,13 @@ def _train_epoch(
                 on_step(trainer, loss)
             if trainer._stopping or updater.iteration >= last_iteration:
                 return None
-    metrics = _finish_epoch(trainer, interrupts)
+    metrics = finish_epoch(trainer, interrupts)
     for on_step in listeners:
         on_step(trainer, loss)
     return metrics
 
 
-def _finish_epoch(trainer: Trainer, interrupts: Interrupts) -> dict[str, float]:
+def finish_epoch(trainer: Trainer, interrupts: Interrupts) -> dict[str, float]:
     interrupts.held = True
     metrics = trainer._place.totals.ratios()
     trainer._place.restart()
@@ -114,12 +140,14 @@ def _open_feed(trainer: Trainer, data: Data) -> Feed:
     if is_iterable_of_batches(data, engine.inputs):
         return IterableFeed(data, lambda given: trainer._read(given, metrics=True))
     dataset = Dataset(data, trainer._updater.program(trainer.batch_size, True).needs)
-    return ArrayFeed(dataset, trainer.batch_size, engine.seed if trainer.shuffle else None)
+    seed = engine.seed if trainer.shuffle else None
+    if engine.device_name != "cpu" and trainer.time_steps is None and not dataset._streamed:
+        return ReadAheadFeed(dataset, trainer.batch_size, seed, engine)
+    return ArrayFeed(dataset, trainer.batch_size, seed)
 
 
-def _check_validation(trainer: Trainer, data: Data, epochs: int) -> None:
+def check_validation(engine: Engine, data: Data, epochs: int) -> None:
     """Finds what it can now, and not after an epoch of training."""
-    engine = trainer._updater.engine
     try:
         if isinstance(data, Iterator) and epochs > 1:
             raise DataError("a generator can be read only once; pass a list or arrays")

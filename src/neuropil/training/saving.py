@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,19 +17,28 @@ from neuropil.model.model import Model
 from neuropil.model.saving import Path, details_of, engine_from, snapshot_of
 from neuropil.model.snapshot import read_snapshot, write_snapshot
 from neuropil.optim import stored
+from neuropil.training.teams import STRATEGIES, Cluster, Strategy
 
 if TYPE_CHECKING:
     from neuropil.training.trainer import Trainer
 
 T = TypeVar("T", bound="Trainer")
+_TEAM = "@team/"
 
 
 def save(trainer: Trainer, path: Path) -> None:
+    team = trainer._team
+    with nullcontext({}) if team is None else team.saved() as arrays:
+        if trainer._writes_files:
+            _write(trainer, path, {_TEAM + name: values for name, values in arrays.items()})
+
+
+def _write(trainer: Trainer, path: Path, of_team: dict[str, Array]) -> None:
     updater, place = trainer._updater, trainer._place
     optimizer, update = stored.describe(trainer.optimizer)
     with updater.engine.lock:
         snapshot = snapshot_of(updater.engine)
-        arrays = {**snapshot.arrays, "@totals": np.array(place.totals.sums)}
+        arrays = {**snapshot.arrays, **of_team, "@totals": np.array(place.totals.sums)}
         arrays |= {f"@state/{f}/{name}": kept.read() for (name, f), kept in updater.history.items()}
         arrays |= {f"@carry/{port.name}": values for port, values in place.pieces.carry.items()}
         details = {
@@ -44,6 +54,8 @@ def save(trainer: Trainer, path: Path) -> None:
             "batches": place.batches,
             "first_step": place.pieces.first_step,
         }
+    if trainer.strategy is not None and (strategy := trainer.strategy._description()):
+        details["strategy"] = strategy
     functions = {} if update is None else {"update": update}
     whole_details = snapshot.details | {"trainer": details}
     write_snapshot(
@@ -51,7 +63,14 @@ def save(trainer: Trainer, path: Path) -> None:
     )
 
 
-def load(kind: type[T], path: Path, device: str, threads: int | None) -> T:
+def load(
+    kind: type[T],
+    path: Path,
+    device: str,
+    threads: int | None,
+    strategy: Strategy | None,
+    cluster: Cluster | None,
+) -> T:
     snapshot = read_snapshot(path)
     model = Model._around(engine_from(snapshot, path, device, threads))
     if "trainer" not in snapshot.details:
@@ -62,7 +81,13 @@ def load(kind: type[T], path: Path, device: str, threads: int | None) -> T:
         details = snapshot.details["trainer"]
         optimizer = stored.restore(details["optimizer"], snapshot.functions.get("update"))
         options = {key: details[key] for key in ("batch_size", "shuffle", "time_steps")}
+        if strategy is None and "strategy" in details:
+            strategy = STRATEGIES[details["strategy"]["name"]](**details["strategy"]["arguments"])
         trainer = kind(model, optimizer, **options)
+    if strategy is not None or cluster is not None:
+        # A cluster that does not suit the strategy is no fault of the file's.
+        trainer = kind(model, optimizer, **options, strategy=strategy, cluster=cluster)
+    with details_of(path):
         _restore_counts(trainer, details)
         _restore_totals(trainer, snapshot.arrays["@totals"])
         for key in snapshot.arrays:
@@ -71,6 +96,9 @@ def load(kind: type[T], path: Path, device: str, threads: int | None) -> T:
             elif key.startswith("@carry/"):
                 port = Port("carry", key.removeprefix("@carry/"))
                 trainer._place.pieces.carry[port] = np.array(snapshot.arrays[key])
+        if trainer._team is not None:
+            keys = [key for key in snapshot.arrays if key.startswith(_TEAM)]
+            trainer._team.restore({key.removeprefix(_TEAM): snapshot.arrays[key] for key in keys})
     return trainer
 
 

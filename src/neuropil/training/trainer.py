@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +29,8 @@ from neuropil.training.feeds import Place
 from neuropil.training.history import History
 from neuropil.training.pieces import Pieces
 from neuropil.training.progress import is_watched
+from neuropil.training.stats import Stats
+from neuropil.training.teams import DEFAULT_STRATEGY, STRATEGIES, Cluster, Strategy, check_choice
 from neuropil.training.updater import Updater
 
 
@@ -35,7 +38,9 @@ class Trainer:
     """Trains `model` in place, and holds the optimizer's state and the place reached in the data.
 
     `time_steps=k` cuts sequences into pieces of `k` steps, with an update for each piece. State is
-    carried across the cuts, and the gradient is not.
+    carried across the cuts, and the gradient is not. `cluster` and `strategy`, from
+    `neuropil.parallel`, say where workers run and what they exchange. `batch_size` is then split
+    among them.
     """
 
     def __init__(
@@ -46,12 +51,12 @@ class Trainer:
         batch_size: int = 32,
         shuffle: bool = True,
         time_steps: int | None = None,
-        strategy: None = None,
-        cluster: None = None,
+        strategy: Strategy | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"Trainer needs a Model, such as nl.Model(net), not {model!r}")
-        _refuse_parallel(strategy, cluster)
+        check_choice(strategy, cluster)
         self._model, self.shuffle = model, shuffle
         self._batch_size = whole("batch_size", batch_size)
         self._time_steps = whole_or_none("time_steps", time_steps)
@@ -67,6 +72,12 @@ class Trainer:
         self._place = Place(Totals(engine.net, "train"))
         self._epoch = 0
         self._stopping = False
+        if strategy is None and cluster is not None:
+            strategy = STRATEGIES[DEFAULT_STRATEGY]()
+        self._strategy, self._cluster = strategy, cluster
+        self._writes_files = cluster is None or cluster.rank == 0
+        self._stats = Stats(1 if cluster is None else cluster.size, self._writes_files)
+        self._team = None if strategy is None else strategy._team(self, cluster)
 
     @property
     def model(self) -> Model:
@@ -85,6 +96,19 @@ class Trainer:
         return self._time_steps
 
     @property
+    def strategy(self) -> Strategy | None:
+        return self._strategy
+
+    @property
+    def cluster(self) -> Cluster | None:
+        return self._cluster
+
+    @property
+    def stats(self) -> Stats:
+        """The workers' traffic, and their time in each phase."""
+        return self._stats
+
+    @property
     def iteration(self) -> int:
         """The count of finished updates."""
         return self._updater.iteration
@@ -96,6 +120,9 @@ class Trainer:
 
     def step(self, batch: Data) -> float:
         """One update (one for each piece) on exactly these examples. Returns the loss before it."""
+        if self._team is not None:
+            with self._team.together():
+                return self._team.step(batch)
         checked = self._readers[0].recognise(batch) or self._read(batch, metrics=False)
         if self._time_steps is None:
             return self._updater.update(checked)
@@ -120,14 +147,19 @@ class Trainer:
         bar, by default in a terminal or a notebook.
         """
         epochs, max_steps = whole("epochs", epochs, 0), whole_or_none("max_steps", max_steps, 0)
+        if isinstance(validation, float):
+            raise DataError(
+                f"validation is data, such as (x_test, y_test), not a share such as {validation}"
+            )
         listeners = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         for callback in listeners:
             if not isinstance(callback, Callback):
                 raise TypeError(
                     f"a callback is an instance of callbacks.Callback, not {callback!r}"
                 )
-        shows_progress = is_watched() if progress is None else progress
-        return fitting.fit(self, data, epochs, max_steps, validation, listeners, shows_progress)
+        shows_progress = self._writes_files and (is_watched() if progress is None else progress)
+        with self._together():
+            return fitting.fit(self, data, epochs, max_steps, validation, listeners, shows_progress)
 
     def apply(self, gradients: Mapping[str, Any]) -> None:
         """One update from gradients computed elsewhere. A parameter that has none is left alone."""
@@ -147,11 +179,12 @@ class Trainer:
         self._updater.apply(checked)
 
     def test(self, data: Data) -> dict[str, float]:
-        """`"loss"` and the metrics, as `model.test` gives them."""
-        return self._model.test(data)
+        """`"loss"` and the metrics, as `model.test` gives them, spread over the cluster."""
+        with self._together():
+            return self._model.test(data) if self._team is None else self._team.test(data)
 
     def stop(self) -> None:
-        """Makes the running `fit` return after its present update."""
+        """Makes the running `fit` return after its present update (or round), on all workers."""
         self._stopping = True
 
     def optimizer_state(self, name: str) -> dict[str, Array]:
@@ -176,9 +209,8 @@ class Trainer:
         engine = self._updater.engine
         absolute = squared = 0.0
         for each in engine.trainable() if name is None else [self._known(name)]:
-            weights, scale = engine.read(each).ravel(), engine.tuning[each].decay_scale
-            absolute += scale * float(np.abs(weights).sum(dtype=np.float64))
-            squared += scale * float(np.einsum("i,i", weights, weights, dtype=np.float64))
+            sums, scale = engine.magnitudes(each), engine.tuning[each].decay_scale
+            absolute, squared = absolute + scale * sums[0], squared + scale * sums[1]
         settings = (self.optimizer.l1, self.optimizer.l2)
         l1, l2 = (value(self.iteration) if callable(value) else value for value in settings)
         return l1 * absolute, l2 * squared / 2
@@ -187,7 +219,8 @@ class Trainer:
         """Writes the model's file, with all that is needed to go on as if never stopped."""
         from neuropil.training import saving
 
-        saving.save(self, path)
+        with self._together():
+            saving.save(self, path)
 
     @classmethod
     def load(
@@ -196,17 +229,20 @@ class Trainer:
         *,
         device: str = "cpu",
         threads: int | None = None,
-        strategy: None = None,
-        cluster: None = None,
+        strategy: Strategy | None = None,
+        cluster: Cluster | None = None,
     ) -> Self:
         """Opens what `save` wrote. It needs neither the neurons' classes nor the optimizer's."""
         from neuropil.training import saving
 
-        _refuse_parallel(strategy, cluster)
-        return saving.load(cls, path, device, whole_or_none("threads", threads))
+        check_choice(strategy, cluster)
+        return saving.load(cls, path, device, whole_or_none("threads", threads), strategy, cluster)
 
     def __repr__(self) -> str:
         return f"<Trainer with {self.optimizer!r}, epoch {self.epoch}, iteration {self.iteration}>"
+
+    def _together(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._team is None else self._team.together()
 
     def _read(self, data: Data, metrics: bool) -> Batch:
         reader, updater = self._readers[metrics], self._updater
@@ -221,8 +257,3 @@ class Trainer:
                 f"there is no parameter {name!r}; {suggestion(name, self._model.params)}"
             )
         return name
-
-
-def _refuse_parallel(strategy: object, cluster: object) -> None:
-    if strategy is not None or cluster is not None:
-        raise ValueError("strategy and cluster must be None: training runs in one process")

@@ -1,0 +1,26 @@
+"""Parallel training. A cluster says where workers run, and a strategy what they exchange."""
+
+from neuropil.parallel._all_reduce import AllReduce
+from neuropil.parallel._codec import threshold_decode, threshold_encode
+from neuropil.parallel._errors import WorkerError
+from neuropil.parallel._mpi import MPI
+from neuropil.parallel._rounds import Averaging, Rounds
+from neuropil.parallel._sharing import Sharing
+from neuropil.parallel._spark import Spark
+from neuropil.parallel._threads import Threads
+from neuropil.training.teams import STRATEGIES as _STRATEGIES
+
+_STRATEGIES.update(AllReduce=AllReduce, Averaging=Averaging, Rounds=Rounds, Sharing=Sharing)
+
+__all__ = [
+    "MPI",
+    "AllReduce",
+    "Averaging",
+    "Rounds",
+    "Sharing",
+    "Spark",
+    "Threads",
+    "WorkerError",
+    "threshold_decode",
+    "threshold_encode",
+]

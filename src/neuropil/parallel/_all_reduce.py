@@ -1,0 +1,210 @@
+"""Exact data and model parallelism: the workers compute one process's step between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from neuropil.backends.protocol import Peers
+from neuropil.data.forms import Needs
+from neuropil.errors import NetError
+from neuropil.ir.request import Fault
+from neuropil.ir.tensor import Array
+from neuropil.ir.traced import TracedNet
+from neuropil.model import graph
+from neuropil.model.engine import FIRST_ROW
+from neuropil.parallel import _shares
+from neuropil.parallel._crew import Crew
+from neuropil.parallel._errors import WorkerError
+from neuropil.parallel._lockstep import LockstepTeam
+from neuropil.parallel._shares import Step
+from neuropil.parallel._strategy import BuiltIn
+from neuropil.parallel._workers import Job, Outcome, Sums
+from neuropil.training.stats import Lane
+from neuropil.training.teams import Cluster, Team
+from neuropil.training.updater import Part
+
+if TYPE_CHECKING:
+    from neuropil.training.trainer import Trainer
+
+
+class AllReduce(BuiltIn):
+    """Sums gradients at every step. The result is one process's, to rounding."""
+
+    def _team(self, trainer: Trainer, cluster: Cluster | None) -> Team | None:
+        if cluster is None:
+            return None
+        crew = self._crew_of(cluster, takes_subgroups=True)
+        return (_ExactTeam if crew.subgroups == 1 else _SplitTeam)(trainer, crew)
+
+
+class _ExactTeam(LockstepTeam):
+    def __init__(self, trainer: Trainer, crew: Crew) -> None:
+        net, parts = trainer.model._engine.net, crew.subgroups
+        subgroup = crew.ranks[0] % parts if parts > 1 else None
+        own = list(net.parameters) if subgroup is None else _parameters_of(net, subgroup, parts)
+        super().__init__(trainer, crew, Part(crew.size > parts, subgroup, frozenset(own)))
+        self.own_parameters = own
+        self._peers = {rank: crew.peers(rank) for rank in crew.ranks}
+
+    def update(self, step: Step, job: Job) -> tuple[list[Outcome], list[Sums]]:
+        def run(rank: int) -> Outcome:
+            worker = self.workers[rank]
+            peers = _Timed(self._peers[rank], worker.lane)
+            outcome = worker.run(step.shares[rank], job, peers)
+            worker.lane.note("compute", peers.since)
+            return outcome
+
+        outcomes = self.crew.each(run, entangled=True)
+        self.count_update()
+        if fault := self.common_fault(outcomes[0].fault):
+            raise self._explain(fault, outcomes)
+        return outcomes, [outcomes[0].sums]
+
+    def common_fault(self, fault: Fault) -> Fault:
+        return fault
+
+    def _explain(self, fault: Fault, outcomes: list[Outcome]) -> Exception:
+        """Every process runs the whole batch alone, and so raises what one process would."""
+        self.pause()
+        gathered = self.crew.gather("explaining a fault", [found.batch for found in outcomes])
+        batches = [batch for each in gathered for batch in each]
+        batch = _shares.joined(batches[:: self.crew.subgroups])
+        for part in range(1, self.crew.subgroups):  # each has the carried state that it needs
+            batch.inputs = (
+                _shares.joined(batches[part :: self.crew.subgroups]).inputs | batch.inputs
+            )
+        failed = outcomes[0].compiled
+        failed.executable.settings[FIRST_ROW] = 0
+        request = replace(failed.request, replicated=False, subgroup=None)
+        return self.updater.explain(fault, replace(failed, request=request), batch)
+
+
+class _SplitTeam(_ExactTeam):
+    """A rank holds the other parts' parameters only outside an epoch of `fit`."""
+
+    _is_behind_others = _is_released = False
+
+    def update(self, step: Step, job: Job) -> tuple[list[Outcome], list[Sums]]:
+        self._is_behind_others = True
+        return super().update(step, job)
+
+    def common_fault(self, fault: Fault) -> Fault:
+        """An update that is not finite is seen only by the part that makes it."""
+        return next(filter(None, self.crew.gather("a step's end", fault or None)), fault)
+
+    def needs(self, metrics: bool) -> Needs:
+        """Those of all parts, since the order of streamed data depends on the inputs read."""
+        own = super().needs(metrics)
+        parts = self.crew.gather("reading the data", ([e.name for e in own.used], own.fixed_steps))
+        used = tuple(e for e in own.declared if any(e.name in names for names, _ in parts))
+        return Needs(own.declared, used, next((steps for _, steps in parts if steps), None))
+
+    def load(self) -> None:
+        super().load()
+        self._is_behind_others = True
+
+    def begin_epoch(self) -> None:
+        if self._is_released:
+            return
+        own = set(self.own_parameters)
+        self.engine.release(name for name in self.engine.net.parameters if name not in own)
+        for key in [key for key in self.updater.history if key[0] not in own]:
+            del self.updater.history[key]
+        self.updater.drop_stale_programs()
+        self.first.updater.keep_programs()
+        self._is_released = self._is_behind_others = True
+
+    def pause(self) -> None:
+        if not self._is_behind_others:
+            return
+        start, engine, own = perf_counter(), self.engine, set(self.own_parameters)
+        stored = engine.stored | self.updater.history
+        is_first = self.crew.ranks[0] < self.crew.subgroups
+        arrays = {key: kept.read() for key, kept in stored.items() if is_first and key[0] in own}
+        history = {key: kept.read() for key, kept in self.updater.history.items() if key[0] in own}
+        was_caught_up = not self._is_behind()
+        for part in self.crew.gather("joining the subgroups", arrays):
+            for (name, state), values in part.items():
+                if name not in own and state:
+                    history[name, state] = values
+                elif name not in own:
+                    engine.regain(name, values)
+        self.updater.write_history(history)
+        self._is_released = self._is_behind_others = False
+        if was_caught_up:
+            self.caught_up()
+        self.note("broadcast", start)
+
+    def recover(self) -> None:
+        with suppress(WorkerError):  # a rank that has exited took its part with it
+            self.pause()
+
+    def end_fit(self) -> None:
+        self.pause()
+
+    @contextmanager
+    def saved(self) -> Iterator[dict[str, Array]]:
+        with self._whole(), super().saved() as arrays:
+            yield arrays
+
+    def test(self, data: object) -> dict[str, float]:
+        self.agree()
+        with self._whole():
+            return super().test(data)
+
+    @contextmanager
+    def _whole(self) -> Iterator[None]:
+        was_released = self._is_released
+        self.pause()
+        yield
+        if was_released:
+            self.begin_epoch()
+
+
+def _parameters_of(net: TracedNet, subgroup: int, parts: int) -> list[str]:
+    found = sorted({e.subgroup for e in net.ensembles.values() if e.function is not None})
+    if found != list(range(parts)):
+        raise NetError(
+            f"subgroups={parts} needs a net with the subgroups 0 to {parts - 1}, but this one has "
+            f"{found}: add ensembles inside `with net.subgroup(k):`"
+        )
+    return graph.parameters_of(e for e in net.ensembles.values() if e.subgroup == subgroup)
+
+
+class _Timed:
+    """Peers that tell a lane what is sent, and when the worker computes and when it waits."""
+
+    def __init__(self, peers: Peers, lane: Lane) -> None:
+        self._peers, self._lane, self.since = peers, lane, perf_counter()
+
+    def start_sums(self, buffers: Sequence[Array]) -> None:
+        self._lane.counts["bytes"] += sum(buffer.nbytes for buffer in buffers)
+        with self._waiting():
+            self._peers.start_sums(buffers)
+
+    def finish_sums(self) -> None:
+        with self._waiting():
+            self._peers.finish_sums()
+
+    def send(self, buffer: Array, subgroup: int) -> None:
+        self._lane.counts["bytes"] += buffer.nbytes
+        with self._waiting():
+            self._peers.send(buffer, subgroup)
+
+    def receive(self, buffer: Array, subgroup: int) -> None:
+        with self._waiting():
+            self._peers.receive(buffer, subgroup)
+
+    def merge_faults(self, faults: int) -> int:
+        with self._waiting():
+            return self._peers.merge_faults(faults)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = self._lane.note("compute", self.since)
+        yield
+        self.since = self._lane.note("exchange", start)

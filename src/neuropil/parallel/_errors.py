@@ -1,0 +1,71 @@
+"""An error that happened on another worker."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+from dataclasses import dataclass
+from typing import Self
+
+from neuropil.errors import DataError, DivergenceError, NetError
+
+
+class WorkerError(RuntimeError):
+    """A worker failed. Its own error is in the message, and is the `__cause__` if it could travel.
+
+    If that was a `DataError`, a `DivergenceError` or a `NetError`, then so is this.
+    """
+
+
+class WorkerDataError(WorkerError, DataError):
+    pass
+
+
+class WorkerDivergenceError(WorkerError, DivergenceError):
+    pass
+
+
+class WorkerNetError(WorkerError, NetError):
+    pass
+
+
+KINDS: dict[str, type[WorkerError]] = {
+    "DataError": WorkerDataError,
+    "DivergenceError": WorkerDivergenceError,
+    "NetError": WorkerNetError,
+}
+
+
+def worker_error(rank: int, error: BaseException) -> WorkerError:
+    name = type(error).__name__
+    wrapped = KINDS.get(name, WorkerError)(f"worker {rank} failed with {name}: {error}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error on its way to the other processes."""
+
+    rank: int
+    name: str
+    message: str
+    trace: str
+    pickled: bytes | None
+
+    @classmethod
+    def of(cls, rank: int, error: BaseException) -> Self:
+        try:
+            pickled = pickle.dumps(error)
+            pickle.loads(pickled)
+        except Exception:  # an error may hold anything
+            pickled = None
+        trace = "".join(traceback.format_exception(error))
+        return cls(rank, type(error).__name__, str(error), trace, pickled)
+
+    def error(self) -> WorkerError:
+        kind = KINDS.get(self.name, WorkerError)
+        error = kind(f"worker {self.rank} failed with {self.name}: {self.message}")
+        error.__cause__ = None if self.pickled is None else pickle.loads(self.pickled)
+        error.add_note(f"On worker {self.rank}:\n{self.trace}")
+        return error

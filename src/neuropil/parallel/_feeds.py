@@ -1,0 +1,158 @@
+"""An epoch's steps, from data that every process has, or from a shard in each."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Protocol
+
+from neuropil.data.batch import Batch
+from neuropil.data.dataset import Dataset
+from neuropil.data.forms import Data, Needs, is_iterable_of_batches
+from neuropil.errors import DataError
+from neuropil.parallel import _shares
+from neuropil.parallel._crew import Crew
+from neuropil.parallel._shares import Share, Step
+from neuropil.training.feeds import ArrayFeed, Feed, IterableFeed, Place
+
+
+class StepFeed(Protocol):
+    extent: str
+    length: int | None
+
+    def steps(self, place: Place, epoch: int) -> Generator[Step]:
+        """The rest of the epoch. Asking for the next step says that the last one is done."""
+
+
+def open_feed(crew: Crew, data: Data, needs: Needs, batch_size: int, seed: int | None) -> StepFeed:
+    is_iterable = is_iterable_of_batches(data, needs.declared)
+    if crew.sharded:
+        if any(crew.gather("reading the data", is_iterable)):
+            return _ShardOfBatches(crew, data, needs)
+        return _ShardOfArrays(crew, data, needs, batch_size, seed)
+    if is_iterable:
+        return _Common(crew, IterableFeed(data, lambda given: Dataset(given, needs).whole()))
+    return _Common(crew, ArrayFeed(Dataset(data, needs), batch_size, seed))
+
+
+def read_step(crew: Crew, data: Data, needs: Needs) -> Step:
+    if not crew.sharded:
+        batch = Dataset(data, needs).whole()
+        _require_same(crew, f"{batch.rows} examples of {batch.steps} time steps")
+        return _divided(crew, batch)
+    if (step := _gathered(crew, _own_batch(data, needs))) is None:
+        raise DataError("the data has no examples, on any rank")
+    return step
+
+
+def is_empty(data: Data, needs: Needs) -> bool:
+    if isinstance(data, list) and not data:
+        return True
+    return not is_iterable_of_batches(data, needs.declared) and not Dataset(data, needs).count
+
+
+def _own_batch(data: Data, needs: Needs) -> Batch:
+    if isinstance(data, list) and not data:
+        return _shares.no_rows(needs)
+    dataset = Dataset(data, needs)
+    return dataset.whole() if dataset.count else _shares.no_rows(needs)
+
+
+def _divided(crew: Crew, batch: Batch) -> Step:
+    shares = {}
+    for rank in crew.ranks:
+        rows = _shares.even_part(batch.rows, rank // crew.subgroups, crew.size // crew.subgroups)
+        shares[rank] = Share(_shares.rows_of(batch, rows), rows.start)
+    return Step(shares, batch.rows, batch.steps)
+
+
+def _gathered(crew: Crew, own: Batch) -> Step | None:
+    """The step that all shards' batches make up, unless they are all empty."""
+    sizes = _of_replicas(crew, (own.rows, own.steps))
+    rows, steps = [size[0] for size in sizes], max(size[1] for size in sizes)
+    [rank] = crew.ranks
+    share = Share(_shares.with_steps(own, steps), sum(rows[: rank // crew.subgroups]))
+    return Step({rank: share}, sum(rows), steps) if any(rows) else None
+
+
+def _of_replicas(crew: Crew, size: tuple[int, int]) -> list[tuple[int, int]]:
+    sizes = crew.gather("reading the data", size)
+    for rank, found in enumerate(sizes):
+        if found != sizes[first := rank - rank % crew.subgroups]:
+            raise DataError(
+                f"ranks {first} and {rank} hold one replica, so they need the same shard, but "
+                f"have {sizes[first]} and {found} examples and time steps"
+            )
+    return sizes[:: crew.subgroups]
+
+
+def _require_same(crew: Crew, extent: str) -> None:
+    extents = crew.gather("reading the data", extent)
+    for rank, found in enumerate(extents):
+        if found != extents[0]:
+            raise DataError(
+                f"rank 0 has {extents[0]} and rank {rank} has {found}: give each the same data, "
+                "or use MPI(sharded=True)"
+            )
+
+
+class _Common:
+    def __init__(self, crew: Crew, feed: Feed) -> None:
+        _require_same(crew, feed.extent)
+        self._crew, self._feed = crew, feed
+        self.extent, self.length = feed.extent, feed.length
+
+    def steps(self, place: Place, epoch: int) -> Generator[Step]:
+        with closing(self._feed.batches(place, epoch)) as batches:
+            yield from (_divided(self._crew, batch) for batch in batches)
+
+
+class _ShardOfArrays:
+    def __init__(
+        self, crew: Crew, data: Data, needs: Needs, batch_size: int, seed: int | None
+    ) -> None:
+        self._crew, self._needs, self._batch_size, self._seed = crew, needs, batch_size, seed
+        self._dataset = None if isinstance(data, list) and not data else Dataset(data, needs)
+        size = (self._dataset.count, self._dataset.steps) if self._dataset else (0, 1)
+        self._counts = [count for count, _ in _of_replicas(crew, size)]
+        if not any(self._counts):
+            raise DataError("the data has no examples, on any rank")
+        self.extent = f"shards of {self._counts} examples"
+        self.length: int | None = -(-sum(self._counts) // batch_size)
+
+    def steps(self, place: Place, epoch: int) -> Generator[Step]:
+        total, replica = sum(self._counts), self._crew.ranks[0] // self._crew.subgroups
+        done = _shares.taken_from(self._counts, place.examples)[replica]
+        with closing(self._batches(epoch, done)) as batches:
+            taker = _shares.Taker(batches, self._needs)
+            for first in range(place.examples, total, self._batch_size):
+                end = _shares.taken_from(self._counts, min(first + self._batch_size, total))
+                step, done = _gathered(self._crew, taker.take(end[replica] - done)), end[replica]
+                assert step is not None
+                yield step
+
+    def _batches(self, epoch: int, start: int) -> Generator[Batch]:
+        if self._dataset is not None:
+            shuffle = None if self._seed is None else (self._seed, epoch)
+            yield from self._dataset.batches(self._batch_size, shuffle, start)
+
+
+class _ShardOfBatches:
+    """A step is the next batch of every rank that has one left."""
+
+    def __init__(self, crew: Crew, source: Data, needs: Needs) -> None:
+        if not is_iterable_of_batches(source, needs.declared):
+            if not is_empty(source, needs):
+                raise DataError("this rank was given arrays, and another an iterable of batches")
+            source = []
+        self._crew, self._source, self._needs = crew, source, needs
+        self.extent = f"batches of {crew.size // crew.subgroups} shards"
+        self.length: int | None = None
+
+    def steps(self, place: Place, epoch: int) -> Generator[Step]:
+        batches: Iterator[Data] = islice(self._source, place.batches, None)
+        while step := _gathered(self._crew, _own_batch(next(batches, []), self._needs)):
+            yield step
+        if not place.batches:
+            raise DataError("no rank's iterable gave a batch; a generator can be read only once")

@@ -1,0 +1,226 @@
+"""One round, on any cluster: what a worker is given, what it does, and how results are merged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from neuropil.ir.tensor import Array
+from neuropil.model.engine import Engine, Tuning
+from neuropil.model.model import Model
+from neuropil.model.params import fitted
+from neuropil.optim import Optimizer
+from neuropil.optim.stored import initial_states
+from neuropil.parallel import _workers
+from neuropil.parallel._shares import Share
+from neuropil.parallel._workers import Arrays, Job, Outcome, Worker
+from neuropil.training.callbacks import Callback
+from neuropil.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from neuropil.parallel._rounds import Rounds, Weights
+
+Create = Callable[[Trainer, int], Iterable[Callback] | None]
+_VELOCITY = ".velocity"
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a round broadcasts."""
+
+    weights: dict[str, Array]
+    history: Arrays
+    own_history: dict[int, Arrays]
+    """By rank, in place of `history`, where it is not averaged."""
+    iteration: int
+    missed: dict[str, int]
+    epoch: int
+    seed: int
+    changing: tuple[str, ...]
+    averages_history: bool
+    wants_each_result: bool
+
+
+@dataclass
+class Report:
+    """What the trainer needs of each worker, beside the arrays that are summed on their way."""
+
+    rank: int
+    examples: int
+    sums: list[list[float]]
+    """For each update."""
+    missed: dict[str, int]
+    stops: bool
+    weights: dict[str, Array] | None
+    history: Arrays | None
+
+
+class RoundWorker(Worker):
+    def __init__(
+        self, rank: int, engine: Engine, optimizer: Optimizer, rows: int, time_steps: int | None
+    ) -> None:
+        model = Model._around(engine)
+        self.trainer = Trainer(model, optimizer, batch_size=rows, time_steps=time_steps)
+        super().__init__(rank, self.trainer._updater)
+        self._callbacks: list[Callback] = []
+        self._sums: list[list[float]] = []
+        self._examples = 0
+
+    def begin(self, start: Start) -> None:
+        for name, values in start.weights.items():
+            self.engine.write(name, values)
+        self.engine.seed = start.seed
+        self.updater.write_history(start.own_history.get(self.rank, start.history))
+        self.updater.resume(start.iteration, start.missed)
+        self.trainer._epoch, self.trainer._stopping = start.epoch, False
+        self._sums, self._examples = [], 0
+
+    def configure(
+        self, optimizer: Optimizer, tuning: Mapping[str, Tuning], create: Create | None
+    ) -> None:
+        """`optimizer` becomes this worker's own."""
+        self.dismiss_callbacks()
+        self.updater.adopt(optimizer)
+        for name, own in self.engine.tuning.items():
+            vars(own).update(vars(tuning[name]))
+        made = None if create is None else create(self.trainer, self.rank)
+        callbacks = [made] if isinstance(made, Callback) else list(made or ())
+        for callback in callbacks:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"create must return instances of Callback, not {callback!r}")
+            callback._on_start(self.trainer, list(self.trainer._place.totals.ratios()))
+        self._callbacks = callbacks
+
+    def dismiss_callbacks(self, tell: bool = True) -> None:
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks if tell else ():
+            callback.on_end(self.trainer)
+
+    def train(self, share: Share, job: Job) -> Outcome:
+        outcome = self.run_alone(share, job)
+        self._sums.append(outcome.sums)
+        self._examples += share.batch.rows
+        for callback in self._callbacks if share.batch.rows else ():
+            loss = _workers.loss_of(self.engine.net, outcome.sums, job.metrics)
+            callback.on_step(self.trainer, loss)
+        return outcome
+
+    def finish(self, start: Start) -> tuple[Report, Arrays]:
+        """The arrays are weighted by examples. As changes, weights that stayed put sum to 0."""
+        began, examples, history = perf_counter(), self._examples, self.updater.read_history()
+        stops, missed = self.trainer._stopping, self.updater.missed()
+        report = Report(self.rank, examples, self._sums, missed, stops, None, None)
+        arrays: Arrays = {}
+        if start.wants_each_result:
+            report.weights = self.trainer.model.state_dict()
+        else:
+            arrays |= {(n, ""): self.engine.read(n) - start.weights[n] for n in start.changing}
+        if start.averages_history:
+            arrays |= history
+        else:
+            report.history = history
+        for values in arrays.values():
+            values *= examples
+        sent = [*arrays.values(), *(report.weights or {}).values()]
+        self.lane.counts["bytes"] += sum(values.nbytes for values in sent)
+        self.lane.note("encoding", began)
+        return report, arrays
+
+
+def add_arrays(first: Arrays, second: Arrays) -> Arrays:
+    return first | {key: first[key] + v if key in first else v for key, v in second.items()}
+
+
+class Merger:
+    """The trainer's side of rounds."""
+
+    def __init__(self, trainer: Trainer, strategy: Rounds, size: int) -> None:
+        self._trainer, self._strategy, self._size = trainer, strategy, size
+        self._engine, self._updater = trainer.model._engine, trainer._updater
+        self._velocity: dict[str, Array] = {}
+        self.own_history: dict[int, Arrays] = {}
+
+    def start(self) -> Start:
+        engine, updater, trainable = self._engine, self._updater, set(self._engine.trainable())
+        parameters = engine.net.parameters.items()
+        with engine.lock:
+            return Start(
+                self._trainer.model.state_dict(),
+                updater.read_history(),
+                dict(self.own_history),
+                updater.iteration,
+                updater.missed(),
+                self._trainer.epoch,
+                engine.seed,
+                tuple(name for name, found in parameters if found.statistic or name in trainable),
+                self._strategy._options()[0],
+                self._strategy._overrides("finalize_round"),
+            )
+
+    def merge(self, start: Start, reports: Sequence[Report], summed: Arrays) -> list[list[float]]:
+        """Ends a round. Returns the sums of each of its updates."""
+        examples = sum(report.examples for report in reports)
+        means = {key: values / examples for key, values in summed.items()}
+        if start.wants_each_result:
+            results = [(report.weights or {}, report.examples) for report in reports]
+            copy = {name: values.copy() for name, values in start.weights.items()}
+            weights = self._checked("finalize_round", self._strategy.finalize_round(copy, results))
+        else:
+            weights = {name: start.weights[name] + means[name, ""] for name in start.changing}
+        with self._engine.lock:
+            for name, values in weights.items():
+                values = self._with_momentum(name, start, values)
+                self._engine.write(name, _workers.within_bounds(self._engine.net, name, values))
+            self.own_history |= {r.rank: r.history for r in reports if r.history is not None}
+            history = {key: values for key, values in means.items() if key[1]}
+            self._updater.write_history(history or self.own_history.get(0, start.history))
+            self._updater.resume(start.iteration + len(reports[0].sums), reports[0].missed)
+        self._trainer._stopping |= any(report.stops for report in reports)
+        sums: list[list[float]] = np.sum([report.sums for report in reports], axis=0).tolist()
+        return sums
+
+    def begin_fit(self) -> None:
+        if self._strategy._overrides("init"):
+            self._strategy.init(self._trainer.model.state_dict())
+
+    def end_fit(self) -> None:
+        if self._strategy._overrides("finalize_training"):
+            model = self._trainer.model
+            weights = self._strategy.finalize_training(model.state_dict())
+            model.load_state_dict(self._checked("finalize_training", weights))
+
+    def saved(self) -> dict[str, Array]:
+        velocity = {(name, _VELOCITY): values for name, values in self._velocity.items()}
+        arrays = _workers.named_for_saving("all", velocity)
+        for rank, history in self.own_history.items():
+            arrays |= _workers.named_for_saving(rank, history)
+        return arrays
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        owners = _workers.by_owner(self._engine, arrays)
+        self._velocity = {name: values for (name, _), values in owners.pop("all", {}).items()}
+        if not self._strategy._options()[0] and owners.keys() <= set(map(str, range(self._size))):
+            states = initial_states(self._trainer.optimizer)
+            for rank, own in owners.items():
+                if history := {key: values for key, values in own.items() if key[1] in states}:
+                    self.own_history[int(rank)] = history
+
+    def _with_momentum(self, name: str, start: Start, values: Array) -> Array:
+        momentum, parameter = self._strategy._options()[1], self._engine.net.parameters[name]
+        if not momentum or parameter.statistic or name not in start.changing:
+            return values
+        change = values - start.weights[name]
+        self._velocity[name] = velocity = momentum * self._velocity.get(name, 0.0) + change
+        return np.asarray(values + momentum * velocity)
+
+    def _checked(self, hook: str, weights: Weights) -> dict[str, Array]:
+        hook, names = f"{type(self._strategy).__name__}.{hook}", self._engine.net.parameters
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"{hook} must return weights as in state_dict, not {weights!r}")
+        if wrong := sorted(weights.keys() ^ names.keys(), key=str):
+            raise ValueError(f"{hook} must return all weights and no others; see {wrong[0]!r}")
+        return {name: fitted(self._engine, name, weights[name], f"{hook}'s ") for name in names}

@@ -1,0 +1,242 @@
+"""Rounds on Spark: the driver's side."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from neuropil.data.forms import Data, Needs
+from neuropil.errors import DataError
+from neuropil.ir.request import Request
+from neuropil.ir.tensor import Array
+from neuropil.model import evaluation
+from neuropil.model.checks import whole_or_none
+from neuropil.model.model import Model
+from neuropil.model.totals import Totals
+from neuropil.optim import stored
+from neuropil.parallel import _spark_data, _spark_tasks, _testing
+from neuropil.parallel._errors import KINDS, WorkerError
+from neuropil.parallel._round_work import Merger
+from neuropil.parallel._rounds import RoundCluster, Rounds
+from neuropil.parallel._spark_tasks import Blueprint, Orders
+from neuropil.parallel._team import count_dense_bytes
+from neuropil.parallel._workers import Sums, add_to_totals, loss_of
+from neuropil.training import fitting
+from neuropil.training.callbacks import Callback
+from neuropil.training.extras import needing_extra
+from neuropil.training.interrupts import Interrupts
+from neuropil.training.stats import Lane
+
+if TYPE_CHECKING:
+    from neuropil.training.trainer import Trainer
+
+_FAN_IN = 8
+"""A power of 2, so that the tree adds in the order that threads do."""
+_OWN_ERROR = re.compile(r"^neuropil\.errors\.(\w+): (.*)$", re.MULTILINE)
+
+
+class Spark(RoundCluster):
+    """Runs rounds on a Spark session's executors, by default with a worker for each of its cores.
+
+    `fit` and `test` take a DataFrame with a column for each input.
+    """
+
+    def __init__(self, session: Any, workers: int | None = None) -> None:
+        with needing_extra("spark", "parallel.Spark"):
+            import pandas  # noqa: F401
+            import pyarrow  # noqa: F401
+            from pyspark.sql import SparkSession
+        if not isinstance(session, SparkSession) or not hasattr(session, "_jsc"):
+            raise TypeError(
+                f"session must be a classic SparkSession, not {session!r} "
+                "(Spark Connect has no RDDs or broadcasts)"
+            )
+        self.session, self.rank = session, 0
+        self.size = whole_or_none("workers", workers) or session.sparkContext.defaultParallelism
+
+    def __repr__(self) -> str:
+        return f"<Spark with {self.size} workers>"
+
+    def predict(self, model: Model, dataframe: Any) -> Any:
+        """The DataFrame with the column `"prediction"` added, from the model's present weights.
+
+        Like any DataFrame it is computed when it is used, on the executors.
+        """
+        if not isinstance(model, Model):
+            raise TypeError(f"predict needs a Model, not {model!r}")
+        if not _spark_data.is_frame(dataframe):
+            raise TypeError(f"predict needs a Spark DataFrame, not a {type(dataframe).__name__}")
+        engine = model._engine
+        needs = engine.program(Request(values=(engine.net.output,)), evaluation.MOST_ROWS).needs
+        sent = self.session.sparkContext.broadcast((Blueprint.of(engine), model.state_dict()))
+        work = partial(_spark_tasks.predict, sent)
+        return _spark_data.with_prediction(dataframe, needs, engine, work)
+
+    def _rounds_team(self, trainer: Trainer, strategy: Rounds) -> _SparkTeam:
+        if trainer.time_steps is not None:
+            raise ValueError("time_steps works on Threads and MPI, and not on Spark")
+        return _SparkTeam(trainer, self, strategy)
+
+
+class _SparkTeam:
+    def __init__(self, trainer: Trainer, cluster: Spark, strategy: Rounds) -> None:
+        self.trainer, self.strategy, self.size = trainer, strategy, cluster.size
+        self.engine, self.session = trainer.model._engine, cluster.session
+        self.merger = Merger(trainer, strategy, cluster.size)
+        self._cleanup: ExitStack | None = None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Whatever a call caches in the session is dropped as it ends."""
+        from py4j.protocol import Py4JJavaError  # type: ignore[import-untyped]
+        from pyspark.errors import PySparkException
+
+        outer = self._cleanup
+        try:
+            with ExitStack() as self._cleanup:
+                yield
+        except (Py4JJavaError, PySparkException) as error:
+            own = _OWN_ERROR.search(text := str(error))
+            if own and own[1] in KINDS:
+                raise KINDS[own[1]](f"a worker failed with {own[1]}: {own[2]}") from error
+            cause = re.split(r"\n\s+at ", text)[0]  # without the JVM's frames
+            raise WorkerError(f"a Spark task failed: {cause}") from error
+        finally:
+            self._cleanup = outer
+
+    def epochs(self, data: Data) -> _SparkEpochs:
+        return _SparkEpochs(self, data)
+
+    def step(self, batch: Data) -> float:
+        shards = self.shards(batch, self.training_needs())
+        rounds = shards.in_rounds(sum(shards.counts), None, 0, 1)
+        [sums] = self.run_round(rounds, 0, 1)
+        return loss_of(self.engine.net, sums, metrics=True)
+
+    def test(self, data: Data) -> dict[str, float]:
+        if not _spark_data.is_frame(data):
+            return self.trainer.model.test(data)
+        needs = self.engine.program(_testing.REQUEST, evaluation.MOST_ROWS).needs
+        totals, start = Totals(self.engine.net, "test"), perf_counter()
+        with self._broadcast((Blueprint.of(self.engine), self.trainer.model.state_dict())) as sent:
+            blocks = _spark_data.packed(data, needs).rdd
+            results = blocks.mapPartitions(partial(_spark_tasks.test, sent)).collect()
+        if not results:
+            raise DataError("the data has no examples")
+        add_to_totals(totals, results)
+        for lane in self.trainer.stats._lanes:
+            lane.note("compute", start)
+        return totals.ratios()
+
+    @contextmanager
+    def saved(self) -> Iterator[dict[str, Array]]:
+        yield self.merger.saved()
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        self.merger.restore(arrays)
+
+    def training_needs(self) -> Needs:
+        return self.trainer._updater.program(self.trainer.batch_size, True).needs
+
+    def shards(self, data: Data, needs: Needs) -> _spark_data.Shards:
+        assert self._cleanup is not None
+        return _spark_data.Shards(self.session, data, needs, self.size, self._cleanup)
+
+    def run_round(self, rounds: Any, number: int, updates: int) -> list[Sums]:
+        """Changes nothing unless the whole round succeeds. A task is a pure function."""
+        began, start, trainer = perf_counter(), self.merger.start(), self.trainer
+        orders = Orders(
+            Blueprint.of(self.engine),
+            start,
+            stored.describe(trainer.optimizer),
+            self.engine.tuning,
+            -(-trainer.batch_size // self.size),
+            updates,
+        )
+        create = self.strategy.create if self.strategy._overrides("create") else None
+        with self._broadcast(orders) as sent:
+            sent_at, count = perf_counter(), self.size
+            own_rows = rounds.where(f"round = {number}").select("block").rdd
+            results = own_rows.mapPartitionsWithIndex(partial(_spark_tasks.train, sent, create))
+            while count > 1:
+                count = -(-count // _FAN_IN)
+                results = results.partitionBy(count, lambda position: position // _FAN_IN)
+                results = results.mapPartitionsWithIndex(_spark_tasks.merge)
+            [(_, result)] = results.collect()
+        received = perf_counter()
+        sums = self.merger.merge(start, result.reports, result.arrays)
+        count_dense_bytes(trainer, updates)
+        self._note(result.lanes, began, sent_at, received)
+        return sums
+
+    def _note(self, lanes: Sequence[Lane], began: float, sent: float, received: float) -> None:
+        """A task's clock starts at 0, and is drawn as if the task began when the job did."""
+        end = perf_counter()
+        for whole, lane in zip(self.trainer.stats._lanes, lanes, strict=True):
+            whole.note("broadcast", began, sent)
+            whole.absorb(lane, sent)
+            worked = max((span.start + span.seconds for span in lane.spans), default=0.0)
+            whole.note("exchange", min(sent + worked, received), received)
+            whole.note("aggregation", received, end)
+
+    @contextmanager
+    def _broadcast(self, value: object) -> Iterator[Any]:
+        sent = self.session.sparkContext.broadcast(value)
+        try:
+            yield sent
+        finally:
+            sent.destroy()
+
+
+class _SparkEpochs:
+    def __init__(self, team: _SparkTeam, data: Data) -> None:
+        self._team, self._shards = team, team.shards(data, team.training_needs())
+        self.extent = f"shards of {self._shards.counts} examples"
+        self.length: int | None = -(-sum(self._shards.counts) // team.trainer.batch_size)
+        team.merger.begin_fit()
+
+    def check_validation(self, data: Data, epochs: int) -> None:
+        engine = self._team.engine
+        if _spark_data.is_frame(data):
+            _spark_data.inputs_of(
+                data, engine.program(_testing.REQUEST, evaluation.MOST_ROWS).needs
+            )
+        else:
+            fitting.check_validation(engine, data, epochs)
+
+    def is_stopping(self) -> bool:
+        return self._team.trainer._stopping
+
+    def finish(self) -> None:
+        self._team.merger.end_fit()
+
+    def train(
+        self, callbacks: Sequence[Callback], last_iteration: float, interrupts: Interrupts
+    ) -> dict[str, float] | None:
+        team, trainer, total = self._team, self._team.trainer, sum(self._shards.counts)
+        place, size, every = trainer._place, trainer.batch_size, team.strategy.every
+        shuffle = (team.engine.seed, trainer.epoch) if trainer.shuffle else None
+        if place.examples >= total:
+            return fitting.finish_epoch(trainer, interrupts)
+        rounds, metrics = self._shards.in_rounds(size, shuffle, place.examples, every), None
+        for number, first in enumerate(range(place.examples, total, size * every)):
+            if trainer._stopping or trainer.iteration >= last_iteration:
+                break
+            left = min(-(-(total - first) // size), last_iteration - trainer.iteration)
+            updates = team.run_round(rounds, number, int(min(every, left)))
+            interrupts.held = True
+            place.examples = min(first + len(updates) * size, total)
+            place.batches += len(updates)
+            add_to_totals(place.totals, updates)
+            if place.examples == total:
+                metrics = fitting.finish_epoch(trainer, interrupts)
+            interrupts.release()
+            for sums in updates:
+                for callback in callbacks:
+                    callback.on_step(trainer, loss_of(team.engine.net, sums, metrics=True))
+        rounds.unpersist()
+        return metrics

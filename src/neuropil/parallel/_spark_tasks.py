@@ -1,0 +1,147 @@
+"""What Spark's Python workers run. A task's result depends on its arguments alone.
+
+Compiled models are kept here between tasks, since only an imported module outlives one. Every
+task reads all of its input, or else Spark would not use its process again.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+
+from neuropil.ir.tensor import Array
+from neuropil.ir.traced import TracedFunction, TracedNet
+from neuropil.model import evaluation
+from neuropil.model.engine import Engine, Tuning
+from neuropil.model.model import Model
+from neuropil.model.totals import Totals
+from neuropil.optim import SGD, stored
+from neuropil.parallel import _shares, _testing
+from neuropil.parallel._agreement import fingerprint
+from neuropil.parallel._crew import tree_sum
+from neuropil.parallel._round_work import Create, Report, RoundWorker, Start, add_arrays
+from neuropil.parallel._workers import Arrays, Job
+from neuropil.training.stats import Lane
+
+_KEPT_MODELS = 2
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model without its values."""
+
+    net: TracedNet = field(compare=False)
+    fingerprint: str
+    dtype: str
+    device: str
+    seed: int = field(compare=False)
+    iteration: int = field(compare=False)
+
+    @classmethod
+    def of(cls, engine: Engine) -> Self:
+        net, dtype = engine.net, engine.dtype.name
+        return cls(net, fingerprint(net), dtype, engine.device_name, engine.seed, engine.iteration)
+
+
+@dataclass(frozen=True)
+class Orders:
+    blueprint: Blueprint
+    start: Start
+    optimizer: tuple[dict[str, Any], TracedFunction | None]
+    tuning: dict[str, Tuning]
+    rows: int
+    updates: int
+
+
+@dataclass
+class Result:
+    """Of some workers, in the order of their ranks."""
+
+    reports: list[Report]
+    arrays: Arrays
+    lanes: list[Lane]
+
+    def __add__(self, other: Result) -> Result:
+        arrays = add_arrays(self.arrays, other.arrays)
+        return Result(self.reports + other.reports, arrays, self.lanes + other.lanes)
+
+
+def train(sent: Any, create: Create | None, rank: int, rows: Iterable[Any]) -> Iterator[Any]:
+    origin = perf_counter()
+    [shares] = [pickle.loads(row.block) for row in rows]
+    read = perf_counter()
+    orders: Orders = sent.value
+    description, rule = orders.optimizer
+    worker = _worker(orders.blueprint, orders.rows, description["name"], rule)
+    worker.rank, worker.lane = rank, Lane()
+    worker.dismiss_callbacks(tell=False)  # those of a task that failed
+    optimizer = stored.restore(description, rule)
+    worker.updater.adopt(optimizer)
+    worker.lane.note("data", origin, read)
+    worker.begin(orders.start)
+    worker.configure(optimizer, orders.tuning, create)
+    worker.lane.note("broadcast", read)
+    for share in shares[: orders.updates]:
+        worker.compile(metrics=True)
+        worker.train(share, Job())
+    worker.dismiss_callbacks()
+    report, arrays = worker.finish(orders.start)
+    lane = Lane()
+    lane.absorb(worker.lane, -origin)
+    yield rank, Result([report], arrays, [lane])
+
+
+def merge(position: int, results: Iterable[tuple[int, Result]]) -> Iterator[tuple[int, Result]]:
+    ordered = [result for _, result in sorted(results, key=lambda pair: pair[0])]
+    yield position, tree_sum(ordered, Result.__add__)
+
+
+def test(sent: Any, rows: Iterable[Any]) -> Iterator[list[float]]:
+    engine = _model_with(*sent.value)._engine
+    compiled = engine.program(_testing.REQUEST, evaluation.MOST_ROWS)
+    for row in rows:
+        block, totals = pickle.loads(row.block), Totals(engine.net, "test")
+        for first in range(0, block.rows, evaluation.MOST_ROWS):
+            batch = _shares.rows_of(block, slice(first, first + evaluation.MOST_ROWS))
+            evaluation.run_checked(engine, compiled, _shares.trimmed(batch))
+            totals.add(compiled.executable)
+        yield totals.sums
+
+
+def predict(sent: Any, data: dict[str, Any]) -> Any:
+    return _model_with(*sent.value).predict(data)
+
+
+def _model_with(blueprint: Blueprint, weights: dict[str, Array]) -> Model:
+    model = _model(blueprint)
+    model.load_state_dict(weights)
+    model._engine.seed, model._engine.iteration = blueprint.seed, blueprint.iteration
+    return model
+
+
+@lru_cache(_KEPT_MODELS)
+def _model(blueprint: Blueprint) -> Model:
+    return Model._around(_engine(blueprint))
+
+
+@lru_cache(_KEPT_MODELS)
+def _worker(
+    blueprint: Blueprint, rows: int, optimizer: str, rule: TracedFunction | None
+) -> RoundWorker:
+    """Each kind of optimizer has its own, as their states differ. A task gives it the real one."""
+    return RoundWorker(0, _engine(blueprint), SGD(), rows, None)
+
+
+def _engine(blueprint: Blueprint) -> Engine:
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    threads = 1 if context is None else int(context.cpus())
+    dtype = np.dtype(blueprint.dtype)
+    return Engine(blueprint.net, blueprint.seed, dtype, blueprint.device, threads)

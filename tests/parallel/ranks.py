@@ -1,0 +1,206 @@
+"""What the ranks of `mpiexec` run for test_mpi.py: `python ranks.py FOLDER CHECK...`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cluster_jobs import (
+    COUNT,
+    Raises,
+    assert_each_example_was_used_once,
+    assert_same_weights,
+    counter,
+    mixed_data,
+    mixed_trainer,
+)
+from mpi4py.MPI import COMM_WORLD as WORLD
+from small_nets import assert_same_bits, classifier, labelled, recurrent, sequences
+
+import neuropil as nl
+from neuropil import optim, parallel
+
+FOLDER, RANK = Path(sys.argv[1]), WORLD.rank
+
+
+def assert_same_on_all_ranks(trainer):
+    own = trainer.model.state_dict()
+    assert_same_bits(own, WORLD.bcast(own))
+
+
+def plain(net=classifier, seed=0, **options):
+    return nl.Trainer(nl.Model(net(), seed=seed), optim.SGD(0.1, 0.9), batch_size=8, **options)
+
+
+def exact(subgroups=1):
+    data = mixed_data()
+    for dtype in ("float32", "float64"):
+        alone = mixed_trainer(dtype)
+        trainer = mixed_trainer(dtype, subgroups > 1, cluster=parallel.MPI(subgroups=subgroups))
+        expected, history = (each.fit(data, epochs=4, validation=data) for each in (alone, trainer))
+        assert trainer.iteration == 20
+        assert_same_weights(trainer, alone)
+        assert_same_on_all_ranks(trainer)
+        for name in expected:
+            assert history[name] == pytest.approx(expected[name], abs=1e-5)
+
+
+def split():
+    exact(subgroups=2)
+
+
+def split_holds_one_part():
+    class Look(nl.callbacks.Callback):
+        def on_step(self, trainer, loss):
+            if trainer.iteration == 2:
+                held = {name for name, _ in trainer.model._engine.stored | trainer._updater.history}
+                assert {name.startswith("cell") for name in held} == {RANK % 2 == 0}
+                with pytest.raises(RuntimeError, match="is on another rank"):
+                    trainer.model.state_dict()
+
+    data, alone = mixed_data(), mixed_trainer()
+    trainer = mixed_trainer(split=True, cluster=parallel.MPI(subgroups=2))
+    trainer.model.predict(data[:2])
+    checkpoint = nl.callbacks.Checkpoint(FOLDER / "split", every=2)
+    with pytest.raises(OSError if RANK == 1 else parallel.WorkerError, match="on fire"):
+        trainer.fit(data, callbacks=[checkpoint, Look(), *[Raises(3)] * (RANK == 1)])
+    resumed = nl.Trainer.load(FOLDER / "split")
+    assert (resumed.iteration, trainer.iteration) == (2, 3)
+    for each in (alone, trainer, resumed):
+        each.fit(data)
+        each.step(data)
+        assert_same_weights(each, alone)
+    np.testing.assert_allclose(
+        trainer.model.predict(data[:2]), alone.model.predict(data[:2]), atol=1e-5
+    )
+    with pytest.raises(nl.NetError, match="needs a net with the subgroups 0 to 1"):
+        plain(cluster=parallel.MPI(subgroups=2))
+
+
+def shards():
+    """Rank 1 has nothing."""
+    ends = {2: [0, COUNT, COUNT], 3: [0, 33, 33, COUNT]}[WORLD.size]
+    own, cluster = slice(ends[RANK], ends[RANK + 1]), parallel.MPI(sharded=True)
+    for strategy in (parallel.AllReduce(), parallel.Averaging(1)):
+        trainer = counter(strategy=strategy, cluster=cluster)
+        trainer.fit(np.eye(COUNT)[own], max_steps=2)
+        trainer.fit(np.eye(COUNT)[own])
+        assert_each_example_was_used_once(trainer)
+    data, alone, trainer = mixed_data(), mixed_trainer(), mixed_trainer(cluster=cluster)
+    part = tuple(column[own] for column in data)
+    assert trainer.step(part) == pytest.approx(alone.step(data), abs=1e-5)
+    trainer.fit([part] if RANK != 1 else [], validation=part)
+    alone.fit([data])
+    assert_same_weights(trainer, alone)
+    assert trainer.test(part) == pytest.approx(alone.test(data), abs=1e-5)
+    trainer.fit(part, epochs=2)
+    assert_same_on_all_ranks(trainer)
+
+
+def strategies():
+    data = mixed_data()
+    for strategy in (
+        parallel.Sharing(density=0.1),
+        parallel.Averaging(2),
+        parallel.Averaging(2, average_optimizer=False, outer_momentum=0.5),
+    ):
+        whole, first = (mixed_trainer(strategy=strategy, cluster=parallel.MPI()) for _ in "ab")
+        whole.fit(data, epochs=2)
+        assert_same_on_all_ranks(whole)
+        first.fit(data, epochs=2, max_steps=7)
+        first.save(FOLDER / "run")
+        resumed = nl.Trainer.load(FOLDER / "run", cluster=parallel.MPI())
+        resumed.fit(data)
+        assert_same_bits(resumed.model.state_dict(), whole.model.state_dict())
+        threads = mixed_trainer(strategy=strategy, cluster=parallel.Threads(WORLD.size))
+        threads.fit(data, epochs=2)
+        assert_same_weights(whole, threads)
+        assert whole.stats.bytes_sent == threads.stats.bytes_sent
+
+
+def pieces():
+    data = sequences([7, 3, 5, 6, 1, 7, 4, 2, 6, 5])
+    alone, trainer = (plain(recurrent, time_steps=2, cluster=c) for c in (None, parallel.MPI()))
+    alone.fit(data)
+    trainer.fit(data)
+    assert_same_weights(trainer, alone)
+
+
+def manners():
+    """Rank 0's weights hold, it alone writes, and any rank can stop all."""
+
+    class Stop(nl.callbacks.Callback):
+        def on_step(self, trainer, loss):
+            if RANK == 1 and trainer.iteration == 9:
+                trainer.stop()
+
+    alone, trainer = plain(), plain(seed=RANK, cluster=parallel.MPI())
+    trainer.fit(labelled(), epochs=3, callbacks=[Stop(), nl.callbacks.CsvLog(FOLDER / "log.csv")])
+    alone.fit(labelled(), epochs=3, max_steps=9)
+    assert_same_weights(trainer, alone)
+    assert len((FOLDER / "log.csv").read_text().splitlines()) == 2
+    trainer.stats.save_html(FOLDER / f"page{RANK}.html")
+    assert (FOLDER / f"page{RANK}.html").exists() == (RANK == 0)
+    assert all(lane.seconds["compute"] for lane in trainer.stats._lanes)
+
+
+def mismatches():
+    trainer = plain(lambda: classifier(dropout=0.5 * (RANK == 1)), cluster=parallel.MPI())
+    with pytest.raises(nl.NetError, match=r"ranks 0 and 1 have different nets.*'dropped'"):
+        trainer.fit(labelled())
+    trainer = plain(cluster=parallel.MPI())
+    with pytest.raises(nl.DataError, match="sharded=True"):
+        trainer.fit(labelled(50 + RANK))
+    with pytest.raises(parallel.WorkerError, match="every rank must make the same calls"):
+        trainer.save(FOLDER / "lonely") if RANK else trainer.fit(labelled())
+    x, y = labelled(8)
+    with pytest.raises(nl.DataError, match="has the value 9 in row 0"):
+        trainer.step((x, y if RANK else np.full(8, 9)))
+    with pytest.raises(nl.DivergenceError, match="has nan in row 7"):
+        trainer.step((np.where(np.arange(8)[:, None] == 7, np.nan, x), y))
+    trainer.optimizer.lr = 0.1 + RANK
+    with pytest.raises(ValueError, match="all ranks need the same optimizer"):
+        trainer.fit(labelled())
+    trainer.optimizer.lr = 0.1
+    assert trainer.iteration == 0
+    trainer.fit(labelled())
+    assert_same_on_all_ranks(trainer)
+
+
+def fit_until(callback):
+    callbacks = [nl.callbacks.Checkpoint(FOLDER / "last", every=2), *[callback] * (RANK == 1)]
+    plain(cluster=parallel.MPI()).fit(labelled(), epochs=10**6, callbacks=callbacks)
+
+
+def raises_in_a_callback():
+    fit_until(Raises(5))
+
+
+def is_killed():
+    class Kill(nl.callbacks.Callback):
+        def on_step(self, trainer, loss):
+            if trainer.iteration == 5:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    fit_until(Kill())
+
+
+def raises_between_calls(error=None):
+    trainer = plain(cluster=parallel.MPI())
+    trainer.fit(labelled(), max_steps=4)
+    trainer.save(FOLDER / "last")
+    if RANK == 1:
+        raise error or OSError("the disk is on fire")
+    trainer.fit(labelled())
+
+
+def exits_between_calls():
+    raises_between_calls(SystemExit(0))
+
+
+if __name__ == "__main__":
+    for check in sys.argv[2:]:
+        globals()[check]()
+        print(f"passed {check}\n", end="", flush=True)

@@ -1,0 +1,64 @@
+"""Starts real ranks, under plain `python`. The checks themselves are in ranks.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from small_nets import assert_close, classifier, labelled
+
+import neuropil as nl
+from neuropil import optim, parallel
+
+HERE = Path(__file__).parent
+
+
+def mpiexec(ranks, *arguments, cwd=None):
+    command = [Path(sys.executable).with_name("mpiexec"), "-hosts", "127.0.0.1", "-n", ranks]
+    return subprocess.run(
+        [*map(str, command), sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(HERE.parent), "MPIEXEC_TIMEOUT": "240"},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=270,
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "checks"),
+    [
+        (2, "exact split split_holds_one_part strategies manners mismatches"),
+        (3, "exact shards pieces"),
+        (4, "split"),
+    ],
+)
+def test_ranks(ranks, checks, tmp_path):
+    done = mpiexec(ranks, HERE / "ranks.py", tmp_path, *checks.split())
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("passed") == ranks * len(checks.split())
+
+
+@pytest.mark.parametrize(
+    ("check", "cause"),
+    [
+        ("raises_in_a_callback", "the disk is on fire"),
+        ("raises_between_calls", "the disk is on fire"),
+        ("exits_between_calls", "worker 1 has exited"),
+        ("is_killed", "signal 9"),
+    ],
+)
+def test_a_failure_on_one_rank_ends_all_and_the_checkpoint_resumes(check, cause, tmp_path):
+    done = mpiexec(2, HERE / "ranks.py", tmp_path, check)
+    assert done.returncode != 0
+    assert cause in done.stdout
+    assert "TIMED OUT" not in done.stdout
+    resumed = nl.Trainer.load(tmp_path / "last", cluster=parallel.Threads(3))
+    assert resumed.iteration == 4
+    alone = nl.Trainer(nl.Model(classifier()), optim.SGD(0.1, 0.9), batch_size=8)
+    for trainer in (resumed, alone):
+        trainer.fit(labelled())
+    assert_close(*(each.model.params["hidden.weight"].value for each in (resumed, alone)), 1e-5)

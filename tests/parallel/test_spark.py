@@ -1,0 +1,145 @@
+"""Starts real Spark sessions, on 127.0.0.1."""
+
+import os
+import shutil
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from cluster_jobs import (
+    COUNT,
+    assert_each_example_was_used_once,
+    counter,
+    mixed_data,
+    mixed_trainer,
+)
+from small_nets import assert_same_bits, classifier, labelled
+
+import neuropil as nl
+from neuropil import optim, parallel
+
+pytestmark = pytest.mark.skipif(
+    not shutil.which("java") and not os.environ.get("CI"), reason="Spark needs Java 17"
+)
+
+
+@contextmanager
+def session_on(master):
+    from pyspark.sql import SparkSession
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        settings = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
+        session = SparkSession.builder.master(master).config(map=settings).getOrCreate()
+        try:
+            yield session
+        finally:
+            session.stop()
+
+
+def frame_of(session, schema, columns, ends):
+    """With a partition between each two of `ends`."""
+    rows = [
+        tuple(np.asarray(value).tolist() for value in row) for row in zip(*columns, strict=True)
+    ]
+    parts = [rows[low:high] for low, high in zip([0, *ends], ends, strict=False)]
+    return session.sparkContext.parallelize(parts, len(parts)).flatMap(list).toDF(schema)
+
+
+def labelled_frame(session):
+    return frame_of(session, "x array<float>, label long", labelled(16), [8, 16])
+
+
+def plain(strategy, cluster):
+    model = nl.Model(classifier())
+    return nl.Trainer(model, optim.SGD(0.1, 0.9), batch_size=8, strategy=strategy, cluster=cluster)
+
+
+class TestLocal:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def session(cls):
+        with session_on("local[2,3]") as session:
+            yield session
+
+    def test_uneven_and_empty_shards(self, session):
+        trainer = counter(strategy=parallel.Averaging(1), cluster=parallel.Spark(session, 3))
+        trainer.fit(frame_of(session, "x array<double>", [np.eye(COUNT)], [33, 33, COUNT]))
+        assert_each_example_was_used_once(trainer)
+        assert all(lane.seconds["broadcast"] for lane in trainer.stats._lanes)
+
+    def test_sequences_and_several_inputs_in_fit_test_and_predict(self, session):
+        data, cluster = mixed_data(), parallel.Spark(session, 2)
+        schema = "series array<array<double>>, table array<double>, label int"
+        frame = frame_of(session, schema, data, [5, 20, COUNT])
+        trainer = mixed_trainer(strategy=parallel.Averaging(3), cluster=cluster)
+        history = trainer.fit(frame, validation=frame)
+        assert history["val_loss"] == pytest.approx([trainer.model.test(data)["loss"]], rel=1e-5)
+        predicted = cluster.predict(trainer.model, frame)
+        assert predicted.columns == [*frame.columns, "prediction"]
+        found = [row.prediction for row in predicted.collect()]
+        np.testing.assert_allclose(found, trainer.model.predict(data[:2]), atol=1e-5)
+
+    def test_a_task_that_dies_once_changes_nothing(self, session, tmp_path):
+        marker = str(tmp_path / "died")
+
+        class Die(nl.callbacks.Callback):
+            def on_step(self, trainer, loss):
+                if trainer.iteration == 3 and not os.path.exists(marker):
+                    os.mkdir(marker)
+                    os._exit(1)
+
+        class Dying(parallel.Averaging):
+            def create(self, trainer, rank):
+                return [Die()] * rank
+
+        frame, cluster = labelled_frame(session), parallel.Spark(session, 2)
+        trainers = [plain(kind(2), cluster) for kind in (parallel.Averaging, Dying)]
+        assert trainers[0].fit(frame, epochs=2) == trainers[1].fit(frame, epochs=2)
+        assert os.path.exists(marker)
+        assert_same_bits(*(trainer.model.state_dict() for trainer in trainers))
+        assert not session.sparkContext._jsc.getPersistentRDDs()
+
+    def test_a_users_rounds_get_every_result(self, session):
+        class Second(parallel.Rounds):
+            def finalize_round(self, start, results):
+                self.examples = [examples for _, examples in results]
+                return results[1][0]
+
+        x, y = labelled(16)
+        trainer, alone = plain(Second(2), parallel.Spark(session, 2)), plain(None, None)
+        trainer.step((x, y))
+        alone.step((x[8:], y[8:]))
+        assert trainer.strategy.examples == [8, 8]
+        for name, expected in alone.model.state_dict().items():
+            np.testing.assert_allclose(trainer.model.params[name].value, expected, atol=1e-6)
+
+    def test_errors_name_their_cause(self, session):
+        class Broken(parallel.Rounds):
+            def create(self, trainer, rank):
+                raise OSError("the disk is on fire")
+
+        frame, cluster = labelled_frame(session), parallel.Spark(session, 2)
+        with pytest.raises(ValueError, match="Spark needs a strategy of rounds"):
+            plain(None, cluster)
+        trainer = plain(Broken(2), cluster)
+        with pytest.raises(nl.DataError, match="no column for the input 'label'"):
+            trainer.fit(frame.drop("label"))
+        with pytest.raises(nl.DataError, match="'label' has the value 9"):
+            trainer.fit(frame.selectExpr("x", "9 as label"))
+        with pytest.raises(parallel.WorkerError, match="the disk is on fire"):
+            trainer.fit(frame)
+        assert trainer.iteration == 0
+
+
+def test_real_executors_equal_threads():
+    x, y = labelled(8)
+    threads = plain(parallel.Averaging(2), parallel.Threads(2))
+    threads.fit([(x, y)], epochs=2)
+    with session_on("local-cluster[2,1,1024]") as session:
+        trainer = plain(parallel.Averaging(2), parallel.Spark(session, 2))
+        trainer.shuffle = False
+        trainer.fit(frame_of(session, "x array<float>, label long", (x, y), [4, 8]), epochs=2)
+    assert_same_bits(trainer.model.state_dict(), threads.model.state_dict())
