@@ -10,9 +10,8 @@ from small_nets import assert_close, assert_same_bits, classifier, labelled, rec
 
 import neuropil as nl
 from neuropil import layers, optim
-from neuropil.backends import looking_ahead, magnitudes
 from neuropil.backends.cuda import code, driver
-from neuropil.ir.request import Port
+from neuropil.memory.allocators import aligned
 
 OPENERS = [
     lambda name: nl.Model(classifier(), device=name),
@@ -77,33 +76,32 @@ def test_a_step_is_one_graph_whatever_its_settings(emulator):
 
 
 def test_the_next_batch_is_copied_while_this_one_runs(emulator):
-    x, y = labelled(80)
-    batches = [
-        {Port("data", "x"): x[start:end], Port("data", "label"): y[start:end]}
-        for start, end in [(0, 20), (20, 40), (40, 60), (60, 77)]
-    ]
+    x, y = labelled(77)
     models = [nl.Model(classifier(dropout=0.2), device="cuda") for _ in range(2)]
-    for model, upcoming in zip(models, ([], batches[1:]), strict=True):
-        trainer = nl.Trainer(model, optim.Adam(0.01, l1=1e-3, l2=1e-2), batch_size=20)
-        executable = trainer._updater.program(20, True).executable
-        emulator.events.clear()
-        with looking_ahead(model._engine.device, lambda left=upcoming: (left or [None]).pop(0)):
-            for batch in batches:
-                executable.run(batch, len(batch[Port("data", "x")]), 1)
+    plain, overlapping = (
+        nl.Trainer(model, optim.Adam(0.01, l1=1e-3, l2=1e-2), batch_size=20, shuffle=False)
+        for model in models
+    )
+    plain.fit([(x[n : n + 20], y[n : n + 20]) for n in range(0, 77, 20)], progress=False)
+    emulator.events.clear()
+    overlapping.fit((x, y), progress=False)
     assert_same_bits(*[model.state_dict() for model in models])
-    assert (
-        models[0].params["hidden.bias"].value != nl.Model(classifier()).params["hidden.bias"].value
-    ).all()
+    # The first batch has none before it, and the last has another shape.
+    batch = ("host", "device", aligned(x[:20].nbytes) + aligned(4 * 20))
+    order = [e for e in emulator.events if e in (batch, "graph begins", "graph ends")]
+    early, late = ["graph begins", batch, "graph ends"], ["graph begins", "graph ends"]
+    assert order == 2 * early + 2 * late
     assert emulator.events.count(("device", "device", x[:20].nbytes)) == 2
 
 
-def test_magnitudes_are_reduced_on_the_device(emulator):
+def test_l1l2_loss_is_reduced_on_the_device(emulator):
     net = nl.Net()
-    layers.dense(net.add_input("x", 301), 101, name="wide")
+    net.add_loss(layers.dense(net.add_input("x", 301), 101, name="wide"))
     model = nl.Model(net, device="cuda")
+    trainer = nl.Trainer(model, optim.SGD(0.1, l1=1.0, l2=2.0))
     weight = model.params["wide.weight"].value.astype(np.float64)
     emulator.events.clear()
-    found = magnitudes(model._engine.stored["wide.weight", ""])
+    found = trainer.l1l2_loss("wide.weight")
     assert_close(found, [np.abs(weight).sum(), np.square(weight).sum()], 1e-6)
     assert max(event[2] for event in emulator.events if isinstance(event, tuple)) < 100
 

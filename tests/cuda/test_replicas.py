@@ -1,10 +1,12 @@
 import os
 
 import pytest
+from compiler import test_exchange
 from small_nets import assert_close, classifier, labelled
 
 import neuropil as nl
 from neuropil import optim, parallel
+from neuropil.backends import open_device
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -27,3 +29,8 @@ def test_a_replica_on_each_device(strategy):
     expected = weights_after_fit("reference", cluster=parallel.Threads(2), strategy=strategy)
     for name, value in expected.items():
         assert_close(ours[name], value, 1e-9)
+
+
+def test_subgroups_send_and_receive(monkeypatch):
+    monkeypatch.setattr(test_exchange, "open_device", lambda _, *rest: open_device("cuda", *rest))
+    test_exchange.test_replicas_and_subgroups_give_the_gradients_of_one(seed=2)
