@@ -1,6 +1,7 @@
 """Starts real ranks, under plain `python`. The checks themselves are in ranks.py."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,3 +63,12 @@ def test_a_failure_on_one_rank_ends_all_and_the_checkpoint_resumes(check, cause,
     for trainer in (resumed, alone):
         trainer.fit(labelled())
     assert_close(*(each.model.params["hidden.weight"].value for each in (resumed, alone)), 1e-5)
+
+
+def test_the_example(tmp_path):
+    done = mpiexec(
+        4, HERE.parents[1] / "examples" / "cluster_mpi.py", "--subgroups=2", cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stdout
+    assert float(re.findall(r"([\d.]+)%", done.stdout)[-1]) > 85
+    assert nl.Trainer.load(tmp_path / "trained.safetensors").epoch == 3

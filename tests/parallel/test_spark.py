@@ -1,9 +1,12 @@
 """Starts real Spark sessions, on 127.0.0.1."""
 
 import os
+import re
+import runpy
 import shutil
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +118,10 @@ class TestLocal:
         assert trainer.strategy.examples == [8, 8]
         for name, expected in alone.model.state_dict().items():
             np.testing.assert_allclose(trainer.model.params[name].value, expected, atol=1e-6)
+
+    def test_the_example(self, session, capsys):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "cluster_spark.py"))
+        assert float(re.findall(r"([\d.]+)%", capsys.readouterr().out)[-1]) > 85
 
     def test_errors_name_their_cause(self, session):
         class Broken(parallel.Rounds):
