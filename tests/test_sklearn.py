@@ -9,6 +9,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
+from threadpoolctl import threadpool_limits
 
 from neuropil import layers
 from neuropil.sklearn import NetClassifier, NetRegressor
@@ -17,10 +18,18 @@ X, NUMBERS = make_classification(200, 4, flip_y=0.2, random_state=0)
 LABELS = np.array(["no", "yes"])[NUMBERS]
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """The suite runs on all cores, where NumPy's threads would spin against each other."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with threadpool_limits(1):
+        yield
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize("kind", [NetClassifier, NetRegressor])
 def test_scikit_learns_own_checks(kind):
-    results = check_estimator(kind(threads=1))
+    results = check_estimator(kind())
     assert sum(result["status"] == "passed" for result in results) > 50
 
 

@@ -1,0 +1,8 @@
+"""Nets as scikit-learn estimators. Settings that its own MLPs have keep their names."""
+
+from neuropil.training.extras import needing_extra
+
+with needing_extra("sklearn", "neuropil.sklearn"):
+    from neuropil.sklearn._estimators import NetClassifier, NetRegressor
+
+__all__ = ["NetClassifier", "NetRegressor"]
