@@ -31,7 +31,8 @@ class Model:
     """A copy of a net, with parameter values and compiled code.
 
     `seed` fixes the initial values, the random draws and the order of shuffled data. `device` is
-    `"cpu"`, or `"reference"` for a slow NumPy interpreter. Several threads may use one model.
+    `"cpu"`, `"cuda"`, `"cuda:1"`, or `"reference"` for a slow NumPy interpreter. Several threads
+    may use one model.
     """
 
     def __init__(
@@ -165,6 +166,9 @@ class Model:
         with TemporaryDirectory() as folder:
             (path := Path(folder, "model")).write_bytes(contents)
             return cls.load(path, device=device, threads=threads)
+
+    def _repr_html_(self) -> str:
+        return reports.summary_html(self._engine)
 
     def __repr__(self) -> str:
         engine = self._engine

@@ -16,6 +16,30 @@ DEFAULT_STEPS = 100
 
 
 def summary(engine: Engine) -> str:
+    rows, totals = _summary_rows(engine)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]
+    return "\n".join([*lines, totals])
+
+
+def summary_html(engine: Engine) -> str:
+    from html import escape  # slow to import
+
+    def line(row: tuple[str, ...], tag: str) -> str:
+        cells = zip(("left", "left", "left", "right"), map(escape, row), strict=True)
+        joined = "".join(f'<{tag} style="text-align:{side}">{text}</{tag}>' for side, text in cells)
+        return f"<tr>{joined}</tr>"
+
+    (head, *rows), totals = _summary_rows(engine)
+    body = "".join(line(row, "td") for row in rows)
+    return (
+        f"<table><thead>{line(head, 'th')}</thead><tbody>{body}</tbody>"
+        f'<tfoot><tr><td colspan="4">{totals}</td></tr></tfoot></table>'
+    )
+
+
+def _summary_rows(engine: Engine) -> tuple[list[tuple[str, str, str, str]], str]:
+    """The heading and a row for each ensemble, and the line of totals."""
     sizes = {name: prod(p.shape) for name, p in engine.net.parameters.items() if not p.statistic}
     uncounted = dict(sizes)
     rows = [("ensemble", "neuron", "shape", "parameters")]
@@ -25,10 +49,8 @@ def summary(engine: Engine) -> str:
         shape = str(ensemble.shape) + " at each step" * ensemble.sequence
         kind = "input" if ensemble.function is None else ensemble.neuron
         rows.append((ensemble.name, kind, shape, "shared" if names and not count else f"{count:,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3].rjust(widths[3])]) for row in rows]
     trainable = sum(sizes[name] for name in engine.trainable())
-    return "\n".join([*lines, f"{sum(sizes.values()):,} parameters, {trainable:,} trainable"])
+    return rows, f"{sum(sizes.values()):,} parameters, {trainable:,} trainable"
 
 
 def explain(engine: Engine, batch_size: int, steps: int | None, optimizer: Optimizer | None) -> str:
