@@ -50,17 +50,17 @@ def test_running_out_of_memory_gives_the_planned_size_and_leaves_the_model_usabl
 
 
 def test_parameters_that_do_not_fit_and_memory_that_comes_back(emulator, monkeypatch):
-    gc.collect()
+    monkeypatch.setattr(emulator, "count", 3)  # one that no other test has used
     monkeypatch.setattr(emulator, "capacity", 50_000)
     net = nl.Net()
     layers.dense(net.add_input("x", 99), 100, name="wide")
-    model = nl.Model(net, device="cuda:1")
-    with pytest.raises(MemoryError, match=r"40,000 bytes .* 'wide.weight', cuda:1 cannot give"):
-        nl.Model(net, device="cuda:1")
+    model = nl.Model(net, device="cuda:2")
+    with pytest.raises(MemoryError, match=r"40,000 bytes .* 'wide.weight', cuda:2 cannot give"):
+        nl.Model(net, device="cuda:2")
     expected = model.state_dict()
     del model
     gc.collect()
-    assert_same_bits(nl.Model(net, device="cuda:1").state_dict(), expected)
+    assert_same_bits(nl.Model(net, device="cuda:2").state_dict(), expected)
 
 
 def test_a_step_is_one_graph_whatever_its_settings(emulator):
