@@ -55,10 +55,14 @@ def _in_pieces(stage: Stage, layouts: Layouts) -> list[Stage]:
         return [stage]
     extent = int(cut.high) + 1
     length = -(-extent // _PIECES)
-    piece, inside = axis("piece", -(-extent // length)), axis(cut.value[0], length)
-    position = affine([(piece, length), (inside, 1)])
-    guard, body = rewrite(store.value.arguments, None, {cut: position})
-    summed = [inside if found is cut else found for found in stage.reduction_axes]
+    piece = axis("piece", -(-extent // length))
+    # Named anew, since the results' axes are about to be renumbered and must not meet these.
+    names = {
+        old: axis(f"k{n}", length if old is cut else old.extent)
+        for n, old in enumerate(stage.reduction_axes)
+    }
+    summed, position = list(names.values()), affine([(piece, length), (names[cut], 1)])
+    guard, body = rewrite(store.value.arguments, None, {**names, cut: position})
 
     pieces = Tensor(f"{store.tensor.name}:pieces", (piece.extent, *store.tensor.shape))
     whole = layouts[store.tensor]

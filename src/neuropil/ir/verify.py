@@ -31,6 +31,7 @@ def verify_equation(equation: Equation) -> None:
         first = equation.reductions[0]
         same = found.value == first.value and found.arguments[0] is first.arguments[0]
         _require(same, "reductions share axes and guard", equation)
+        _require(set(found.value).isdisjoint(equation.axes), "no axis is bound twice", equation)
         nested = any(inner.op in REDUCTIONS for inner in walk(found.arguments))
         _require(not nested, "reductions do not nest", equation)
 
