@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from random_nets import random_net
+from random_nets import assert_same, flat, random_net
 
 import neuropil as nl
 from neuropil import optim
@@ -11,17 +11,6 @@ from neuropil.ir.plan import Machine
 
 # A wider search: NEUROPIL_SEEDS=1000 pytest tests/compiler/test_random_nets.py
 SEEDS = range(int(os.environ.get("NEUROPIL_SEEDS", 40)))
-
-
-def flat(values):
-    if isinstance(values, np.ndarray):
-        return values.ravel()
-    return np.concatenate([np.ravel(part) for part in values])
-
-
-def assert_same(ours, expected, tolerance, what):
-    ours, expected = flat(ours), flat(expected)
-    assert np.linalg.norm(ours - expected) <= tolerance * (np.linalg.norm(expected) + 1e-3), what
 
 
 def after_poisoning(model, action):

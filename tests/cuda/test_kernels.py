@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from oracle import wired
-from random_nets import random_net
+from random_nets import assert_same, random_net
 
 import neuropil as nl
 from neuropil import layers, losses, ops, optim
@@ -15,17 +15,6 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 # A wider search: NEUROPIL_SEEDS=1000 pytest tests/cuda/test_kernels.py
 SEEDS = range(int(os.environ.get("NEUROPIL_SEEDS", 12)))
-
-
-def flat(values):
-    if isinstance(values, np.ndarray):
-        return values.ravel()
-    return np.concatenate([np.ravel(part) for part in values])
-
-
-def assert_same(ours, expected, tolerance, what):
-    ours, expected = flat(ours), flat(expected)
-    assert np.linalg.norm(ours - expected) <= tolerance * (np.linalg.norm(expected) + 1e-3), what
 
 
 def check_gradients(net, x):

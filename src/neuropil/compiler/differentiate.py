@@ -9,8 +9,7 @@ A read of an earlier step becomes a read of a later one, so cycles need nothing 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from neuropil.compiler.derivatives import differentiable_loads, flows_to_loads
 from neuropil.compiler.transpose import transposed_sum
@@ -25,24 +24,12 @@ from neuropil.ir.arithmetic import (
 )
 from neuropil.ir.equations import Equation, Mode, Store, define
 from neuropil.ir.expression import ONE, TRUE, Expression, axes_of, load, walk
+from neuropil.ir.graphs import reachable
 from neuropil.ir.indexing import all_of, same_index
 from neuropil.ir.tensor import Size, Tensor
 
 _SCALING = frozenset({"multiply", "divide"})
 _UNBOUNDED = frozenset({"divide", "exp", "log", "log1p", "sqrt", "power"})
-
-T = TypeVar("T")
-
-
-def reachable(starts: Iterable[T], neighbours: Mapping[T, Sequence[T]]) -> dict[T, None]:
-    found = dict.fromkeys(starts)
-    pending = list(found)
-    while pending:
-        for neighbour in neighbours.get(pending.pop(), ()):
-            if neighbour not in found:
-                found[neighbour] = None
-                pending.append(neighbour)
-    return found
 
 
 def differentiate(

@@ -7,16 +7,15 @@ an input before, the weights' gradients after.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from neuropil.errors import NetError
 from neuropil.ir.equations import Equation, Gate, Program, Scan, Stage
 from neuropil.ir.expression import STEP, Expression
+from neuropil.ir.graphs import components
 from neuropil.ir.indexing import minus
 from neuropil.ir.tensor import Size, Tensor
-
-Needs = Mapping[Equation, Sequence[Equation]]
 
 
 def overwritten_by(equation: Equation) -> list[Tensor]:
@@ -42,45 +41,15 @@ def order(program: Program) -> Program:
     first += [e for e in equations if len(e.writes) < len(e.stores) and not overwritten_by(e)]
     updates = [equation for equation in equations if overwritten_by(equation)]
     done: set[Equation] = set()
-    stages = [_stage(group, writer) for group in _components(first, needs, done)]
+    stages = [_stage(group, writer) for group in components(first, needs, done)]
 
     # Going from the last layer to the first frees each gradient as early as can be.
     last_read = {t: n for n, stage in enumerate(stages) for t in stage.reads}
     rest = [writer[tensor] for tensor in gradients.values()] + updates
     rest.sort(key=lambda e: -max(last_read.get(t.like or t, -1) for t in e.writes))
     gate: list[Stage] = [Gate()] if updates else []
-    after = [_stage(group, writer) for group in _components(rest, needs, done)]
+    after = [_stage(group, writer) for group in components(rest, needs, done)]
     return replace(program, stages=(*stages, *gate, *after))
-
-
-def _components(
-    roots: Sequence[Equation], needs: Needs, done: set[Equation]
-) -> Iterator[list[Equation]]:
-    """Tarjan's strongly connected components, each after those that it needs."""
-    position: dict[Equation, int] = {}
-    lowest: dict[Equation, int] = {}
-    open_: list[Equation] = []
-    path: list[tuple[Equation | None, Iterator[Equation]]] = [(None, iter(roots))]
-    while path:
-        current, pending = path[-1]
-        following = next(pending, None)
-        if following is not None and following not in done and following not in position:
-            position[following] = lowest[following] = len(open_)
-            open_.append(following)
-            path.append((following, iter(needs[following])))
-            continue
-        if following is None:
-            path.pop()
-            if current is None:
-                return
-            if lowest[current] == position[current]:
-                group = open_[position[current] :]
-                del open_[position[current] :]
-                done.update(group)
-                yield group
-            following, current = current, path[-1][0]
-        if current is not None and following not in done:
-            lowest[current] = min(lowest[current], lowest[following])
 
 
 def step_offset(read: Expression) -> int | None:
@@ -99,7 +68,7 @@ def _stage(group: list[Equation], writer: Mapping[Tensor, Equation]) -> Equation
     same_step = {
         e: [writer[r.value] for r in reads if step_offset(r) == 0] for e, reads in inner.items()
     }
-    body = list(_components(group, same_step, set()))
+    body = list(components(group, same_step, set()))
     directions = {offset > 0 for offset in offsets if offset}
     if None in offsets or len(directions) != 1 or len(body) != len(group):
         names = ", ".join(sorted({repr(tensor.name) for e in group for tensor in e.writes}))

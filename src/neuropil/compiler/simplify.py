@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from neuropil.compiler.differentiate import reachable
 from neuropil.ir.arithmetic import apply, outermost, substitute
 from neuropil.ir.equations import (
     FAULTS,
@@ -22,6 +21,7 @@ from neuropil.ir.equations import (
     equations_in,
 )
 from neuropil.ir.expression import FALSE, TRUE, Expression, axes_of, load, loads_in, walk
+from neuropil.ir.graphs import reachable
 from neuropil.ir.tensor import Kind, Role, Tensor
 
 _LARGE = 1 << 15

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from neuropil.errors import NetError
+from neuropil.ir.graphs import components
 from neuropil.ir.traced import TracedEnsemble, TracedFunction
 from neuropil.ir.verify_limits import about_ensemble, require
 
@@ -86,36 +87,11 @@ def _verify_spans_of_all_steps(ensembles: _Ensembles) -> None:
                     needed.append((connection.source, source.result))
                 if connection.all_steps:
                     spanning[name, position] = f"all_steps of {connection.source!r}"
-    component = _components(needs) if spanning else {}
+    groups = components(spanning, needs, set())
+    component = {vertex: number for number, group in enumerate(groups) for vertex in group}
     for vertex, what in spanning.items():
         with about_ensemble(ensembles[vertex[0]]):
             require(
                 all(component[needed] != component[vertex] for needed in needs[vertex]),
                 f"it uses {what} in a cycle: that spans steps which cannot be computed without it",
             )
-
-
-def _components(graph: Mapping[_Vertex, list[_Vertex]]) -> dict[_Vertex, _Vertex]:
-    """A key that is equal for vertices on a common cycle (Kosaraju's algorithm, not recursive)."""
-    finished: list[_Vertex] = []
-    reverse: dict[_Vertex, list[_Vertex]] = {vertex: [] for vertex in graph}
-    seen: set[_Vertex] = set()
-    stack = [(vertex, False) for vertex in graph]
-    while stack:
-        vertex, expanded = stack.pop()
-        if expanded:
-            finished.append(vertex)
-        elif vertex not in seen:
-            seen.add(vertex)
-            stack.append((vertex, True))
-            for successor in graph[vertex]:
-                reverse[successor].append(vertex)
-                stack.append((successor, False))
-    component: dict[_Vertex, _Vertex] = {}
-    for root in reversed(finished):
-        pending = [root]
-        while pending:
-            if (vertex := pending.pop()) not in component:
-                component[vertex] = root
-                pending += reverse[vertex]
-    return component
