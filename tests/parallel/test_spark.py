@@ -34,6 +34,8 @@ def session_on(master):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
         patch.setenv("PYSPARK_PYTHON", sys.executable)
+        # Such short jobs end before the JVM's optimizing compiler has paid for itself.
+        patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
         settings = {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
         session = SparkSession.builder.master(master).config(map=settings).getOrCreate()
         try:

@@ -140,6 +140,8 @@ class _SplitTeam(_ExactTeam):
         self.note("broadcast", start)
 
     def recover(self) -> None:
+        # The ranks may have failed at different points, and all must join or none.
+        self._is_behind_others = self._has_compared_nets
         with suppress(WorkerError):  # a rank that has exited took its part with it
             self.pause()
 
