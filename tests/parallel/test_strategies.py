@@ -11,7 +11,7 @@ from cluster_jobs import (
     mixed_data,
     mixed_trainer,
 )
-from small_nets import Recorder, assert_same_bits, classifier, labelled
+from small_nets import Recorder, assert_same_bits, classifier, labelled, run_python
 
 import neuropil as nl
 from neuropil import optim, parallel
@@ -57,6 +57,16 @@ def test_it_learns_and_leaves_frozen_weights_alone(strategy):
     assert trainer.test(data) == pytest.approx(trainer.model.test(data), rel=1e-5)
     assert trainer.test(data)["accuracy"] > 0.8
     np.testing.assert_array_equal(trainer.model.params["logits.bias"].value, before)
+
+
+def test_a_snapshot_brings_its_strategy_to_a_program_that_names_none(tmp_path):
+    plain(parallel.Averaging(7)).save(tmp_path / "run")
+    code = """
+import neuropil as nl
+assert "neuropil.parallel" not in sys.modules
+print(nl.Trainer.load(sys.argv[1]).strategy.every, nl.parallel.Threads(2).size)
+"""
+    assert run_python(code, tmp_path / "run").split() == ["7", "2"]
 
 
 def test_sharing_sends_what_it_is_told():
