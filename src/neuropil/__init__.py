@@ -4,6 +4,7 @@ import sys as _sys
 from functools import partial as _partial
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 from neuropil import layers, losses, memory, optim
 from neuropil.errors import DataError, DivergenceError, NetError, SnapshotError
@@ -39,7 +40,7 @@ else:
             return _import_module("neuropil.parallel")
         raise AttributeError(f"module 'neuropil' has no attribute {name!r}")
 
-    def _strategy(name: str, /, **arguments: object) -> object:
+    def _strategy(name: str, /, **arguments: object) -> _Any:
         return getattr(_import_module("neuropil.parallel"), name)(**arguments)
 
     for _name in ("AllReduce", "Averaging", "Rounds", "Sharing"):
