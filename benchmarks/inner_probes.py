@@ -34,7 +34,7 @@ def step_seconds(workload, counts, duration):
 
 
 def possible_speedup(workload, threads):
-    """By the compiler's own estimate of each kernel's work, if only the count of tasks limits it."""
+    """By the compiler's estimate of each kernel's work, if only the count of tasks limits it."""
     model = with_neuropil.build(workload, threads)
     device, sizes = model._engine.device, (workload.batch, workload.steps or 1)
     plan = device.plan(Request("train", gradients=tuple(model.params)), device.row_class(sizes[0]))

@@ -27,7 +27,7 @@ class Peers(Protocol):
     """
 
     def start_sums(self, buffers: Sequence[Array]) -> None:
-        """Begins to replace each by its sum over the replicas, with the same bits in all of them."""
+        """Begins to replace each by its sum over the replicas, with the same bits in all."""
 
     def finish_sums(self) -> None:
         """Waits for all that were begun."""

@@ -41,7 +41,7 @@ def _combination(weights: Sequence[float], values: Sequence[Expression]) -> Expr
 
 
 def expand_transform(found: Expression) -> Expression:
-    """One side after the other, so that the points of an unrolled tile share the first's results."""
+    """One side after the other, so that a tile's points share the first side's results."""
     if found.op != "transform":
         return found
     *selectors, value = found.arguments

@@ -64,7 +64,7 @@ def _add(codes: Array, threshold: float, out: Array) -> None:
 def encode(
     residual: Array, threshold: float, limit: int | None = None, threads: int | None = None
 ) -> bytes:
-    """Takes what it sends off the residual. If there are more than `limit`, it sends the largest."""
+    """Takes what it sends off the residual. Of more than `limit`, it sends the largest."""
     _check(residual, "the residual")
     if not _is_usable(threshold):
         raise ValueError(f"the threshold must be a positive float32 number, not {threshold}")
