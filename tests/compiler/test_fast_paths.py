@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from oracle import assert_close
+from oracle import assert_close, wired
 
 import neuropil as nl
 from neuropil import layers, losses, ops, optim
@@ -115,6 +115,15 @@ def test_a_very_long_neuron_is_compiled_the_quick_way(monkeypatch):
         return x
 
     agree(*regression((5,), lambda x: layers.apply(chain, layers.dense(x, 3)), 9))
+
+
+@pytest.mark.parametrize("reduction", [ops.max, ops.min, ops.argmax, ops.logsumexp])
+def test_a_fill_counts_in_an_unrolled_window(reduction):
+    def build(x):
+        return wired(x, reduction, 4, lambda i: slice(2 * i - 1, 2 * i + 2), fill=0.5)
+
+    for rows in (3, 40):
+        agree(*regression((6,), build, rows))
 
 
 class Weighted(nl.Neuron):

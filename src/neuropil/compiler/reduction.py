@@ -187,7 +187,7 @@ class Reduction:
                 else add(old[0], value)
             )
             return [where(mask, new, old[0])]
-        if old[0].op == "constant" and mask is TRUE:
+        if old[0] is constant(-inf) and mask is TRUE:  # the first of an unrolled window
             return [value, *place]
         is_first_nan = all_of([apply("isnan", value), logical_not(apply("isnan", old[0]))])
         is_better = all_of([mask, either(less(old[0], value), is_first_nan)])
