@@ -80,16 +80,27 @@ def write_images(path, gigabytes, block=4096):
             features[rows], labels[rows] = lenet.examples(block, seed)
 
 
-def epoch(path, from_memory):
-    """Examples a second, and peak megabytes. From memory, the first 100,000 stand for all."""
+def epoch(path):
+    """Examples a second, and peak megabytes."""
     import h5py
 
     trainer = new_trainer(MAIN["lenet"])
-    trainer.step(MAIN["lenet"].examples(64))
     with h5py.File(path) as file:
-        data = {name: array[:100_000] if from_memory else array for name, array in file.items()}
-        seconds = seconds_for(lambda: trainer.fit(data, progress=False))
-        return len(data["label"]) / seconds, peak_megabytes()
+        seconds = seconds_for(lambda: trainer.fit(dict(file), progress=False))
+        return len(file["label"]) / seconds, peak_megabytes()
+
+
+def streamed_speed(path, rounds=8, steps=200):
+    """Over that from memory. The two take turns, since the machine's own speed drifts."""
+    import h5py
+
+    def turn(trainer, data):
+        return seconds_for(lambda: trainer.fit(data, max_steps=steps, progress=False))
+
+    loaded, streamed = new_trainer(MAIN["lenet"]), new_trainer(MAIN["lenet"])
+    with h5py.File(path) as file:
+        arrays = {name: array[: 64 * rounds * steps] for name, array in file.items()}
+        return np.median([turn(loaded, arrays) / turn(streamed, dict(file)) for _ in range(rounds)])
 
 
 def resident_megabytes(marks):

@@ -69,10 +69,10 @@ def hdf5(options):
         path = Path(folder) / "images.h5"
         apart("probes.write_images", path, options.gigabytes)
         yield "the file's GB", path.stat().st_size / 1e9
-        streamed, peak = apart("probes.epoch", path, False)
-        loaded, _ = apart("probes.epoch", path, True)
+        streamed, peak = apart("probes.epoch", path)
+        relative = apart("probes.streamed_speed", path)
     yield "examples a second", streamed
-    yield "speed over that from memory", streamed / loaded
+    yield "speed over that from memory", relative
     yield "peak MB", peak
 
 
