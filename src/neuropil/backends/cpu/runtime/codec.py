@@ -95,7 +95,7 @@ def message_count(message: bytes) -> int:
     return _header(message)[1]
 
 
-def decode(message: bytes, out: Array, threads: int | None = None) -> None:
+def decode(message: bytes, out: Array) -> None:
     """Adds the message to `out`, or raises `ValueError` and leaves it as it was."""
     _check(out, "out")
     length, count, threshold = _header(message)
