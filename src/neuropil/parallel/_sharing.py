@@ -154,7 +154,7 @@ class _SharingTeam(LockstepTeam):
             messages = [message for each in gathered for message in each]
             change = np.zeros(learned.size, np.float32)
             for message in messages:
-                codec.decode(message.changes, change)
+                codec.decode(message.changes, change, self.engine.threads)
             weights = self._weights = learned.bounded(weights + change)
             statistics = statistics + sum(message.statistics for message in messages)
         finally:  # after an error, this puts the old values back
