@@ -1,4 +1,4 @@
-"""A small net that uses every part of the snapshot format, and ways to edit a saved file.
+"""Two small trainers that between them use the snapshot format, and ways to edit a saved file.
 
 The checksum here follows docs/snapshots.md, and shares no code with the product.
 """
@@ -12,9 +12,10 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import neuropil as nl
-from neuropil import layers, losses, ops, optim
+from neuropil import layers, losses, ops, optim, parallel
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.safetensors"
+FORMAT_1_CARRIED = FORMAT_1.with_name("format_1_carried.safetensors")
 
 
 class Gated(nl.Neuron):
@@ -72,6 +73,51 @@ def sample_trainer():
     trainer = nl.Trainer(nl.Model(sample_net(), device="reference"), optimizer, batch_size=3)
     trainer.fit(sample_data(), epochs=2, max_steps=3, progress=False)
     return trainer
+
+
+class Echo(nl.Neuron):
+    """Uses the operations that the other neurons leave out."""
+
+    gain = nl.param(1.0)
+    offset = nl.param(0.1, trainable=False)
+
+    def forward(self, x, earlier):
+        a = self.gain * (x - ops.batch_mean(self.gain)) + ops.logsumexp(earlier) / ops.size(earlier)
+        smooth = -ops.sin(a) * ops.cos(a) + ops.erf(a) - ops.log1p(abs(a)) * ops.min(earlier) ** 2
+        chosen = ((a <= 1) | ops.isnan(a)) & ~(ops.sign(a) < 0)
+        return smooth + ops.surrogate(chosen, ops.softplus(a)) * self.offset
+
+
+def carried_data():
+    x = np.cos(np.arange(4 * 6 * 2.0)).reshape(4, 6, 2)
+    return {"x": x, "bias": x[:, 0, ::-1], "y": x[:, ::-1], "weight": np.abs(x[:, :, 0])}
+
+
+def carried_trainer(max_steps):
+    """After 4 updates it is in mid-sequence, with states, a delay and residuals to carry on."""
+    net = nl.Net()
+    x = net.add_input("x", 2, sequence=True)
+    cells = layers.lstm(layers.add(x, layers.repeat(net.add_input("bias", 2), 6)), 2, name="cells")
+    with net.subgroup(1):
+        echo = net.add_ensemble("echo", Echo(), 2, share=np.array([0, 0]))
+        noisy = layers.apply(lambda h: h + 0.1 * ops.normal(), cells)
+        net.add_connections(noisy, echo, nl.one_to_one)
+        net.add_connections(cells, echo, nl.all_to_all, delay=3)
+        losses.mse(echo, "y", sample_weight="weight")
+        net.add_loss(cells, weight=0.01, phase="train")
+    model = nl.Model(net, seed=3, dtype="float64", device="reference")
+    for number, param in enumerate(model.params.values()):  # NumPy's own draws may change
+        param.value = np.sin(number + np.arange(np.prod(param.shape))).reshape(param.shape)
+    model.params["cells.weight_hh"].lr_scale = 0.5
+    model.freeze("cells.bias_hh", "echo.gain")
+    optimizer = optim.AdamW(optim.schedules.cosine(0.1, 10), clip_norm=1.0, carry=0.1)
+    trainer = nl.Trainer(
+        model, optimizer, batch_size=2, shuffle=False, time_steps=2,
+        strategy=parallel.Sharing(0.05), cluster=parallel.Threads(2),
+    )  # fmt: skip
+    trainer.fit(carried_data(), max_steps=1, progress=False)
+    model.unfreeze("echo.gain")  # so that it has missed an update
+    return trainer, trainer.fit(carried_data(), max_steps=max_steps - 1, progress=False)
 
 
 def unpack(path):

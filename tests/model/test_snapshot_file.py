@@ -8,10 +8,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from snapshot_samples import FORMAT_1, repack, sample_data, sample_trainer, unpack
+from snapshot_samples import (
+    FORMAT_1,
+    FORMAT_1_CARRIED,
+    carried_data,
+    carried_trainer,
+    repack,
+    sample_data,
+    sample_trainer,
+    unpack,
+)
 
 import neuropil as nl
-from neuropil import layers
+from neuropil import layers, parallel
 from neuropil.ir.print_traced import format_net
 from neuropil.model.snapshot import read_snapshot, write_snapshot
 
@@ -41,9 +50,21 @@ def test_format_1_opens_whole_and_trains_on():
     assert (stored.iteration, stored.epoch) == (4, 2)
 
 
-def test_what_is_read_is_written_the_same(path):
-    write_snapshot(path, read_snapshot(FORMAT_1))
-    (document, tensors), (expected, expected_tensors) = unpack(path), unpack(FORMAT_1)
+def test_format_1_goes_on_in_mid_sequence_as_if_never_stopped():
+    stored = nl.Trainer.load(FORMAT_1_CARRIED, device="reference", cluster=parallel.Threads(2))
+    assert (stored.iteration, stored.epoch) == (4, 0)
+    history = stored.fit(carried_data(), progress=False)
+    unstopped, expected = carried_trainer(6)
+    assert (stored.iteration, stored.epoch) == (6, 1)
+    np.testing.assert_allclose(history["loss"], expected["loss"], rtol=1e-9)
+    for name, weights in unstopped.model.state_dict().items():
+        np.testing.assert_allclose(stored.model.params[name].value, weights, rtol=1e-9)
+
+
+@pytest.mark.parametrize("fixture", [FORMAT_1, FORMAT_1_CARRIED], ids=lambda found: found.stem)
+def test_what_is_read_is_written_the_same(path, fixture):
+    write_snapshot(path, read_snapshot(fixture))
+    (document, tensors), (expected, expected_tensors) = unpack(path), unpack(fixture)
     assert document == expected
     np.testing.assert_equal(tensors, expected_tensors)
 
