@@ -4,9 +4,8 @@ import sys as _sys
 from functools import partial as _partial
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
 
-from neuropil import layers, losses, memory, optim
+from neuropil import memory
 from neuropil.errors import DataError, DivergenceError, NetError, SnapshotError
 from neuropil.language import (
     Connection,
@@ -23,28 +22,46 @@ from neuropil.language import (
     state,
     statistic,
 )
-from neuropil.model.model import Model
-from neuropil.model.params import Param
+from neuropil.memory.devices import DEVICE_MEMORIES as _DEVICE_MEMORIES
 from neuropil.training import callbacks
-from neuropil.training.history import History
 from neuropil.training.teams import STRATEGIES as _STRATEGIES
-from neuropil.training.trainer import Trainer
 
 if _TYPE_CHECKING:
-    from neuropil import parallel
+    from neuropil import export as export
+    from neuropil import layers, losses, optim, parallel
+    from neuropil import sklearn as sklearn
+    from neuropil.model.model import Model
+    from neuropil.model.params import Param
+    from neuropil.training.history import History
+    from neuropil.training.trainer import Trainer
 else:
+    # These are imported when they are first used, which keeps `import neuropil` quick.
+    _MODULES = ("export", "layers", "losses", "optim", "parallel", "sklearn")
+    _CLASSES = {
+        "History": "training.history",
+        "Model": "model.model",
+        "Param": "model.params",
+        "Trainer": "training.trainer",
+    }
 
     def __getattr__(name: str) -> object:
-        """`parallel` is imported when it is first used, or when a snapshot names a strategy."""
-        if name == "parallel":
-            return _import_module("neuropil.parallel")
+        if name in _MODULES:
+            return _import_module(f"neuropil.{name}")
+        if name in _CLASSES:
+            globals()[name] = getattr(_import_module(f"neuropil.{_CLASSES[name]}"), name)
+            return globals()[name]
         raise AttributeError(f"module 'neuropil' has no attribute {name!r}")
 
-    def _strategy(name: str, /, **arguments: object) -> _Any:
-        return getattr(_import_module("neuropil.parallel"), name)(**arguments)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
+    def _make(module: str, name: str, /, *arguments: object, **keywords: object) -> object:
+        return getattr(_import_module(f"neuropil.{module}"), name)(*arguments, **keywords)
+
+    # A snapshot or a workspace may name these before anything has imported them.
+    _DEVICE_MEMORIES["cuda"] = _partial(_make, "backends.cuda.driver", "Driver")
     for _name in ("AllReduce", "Averaging", "Rounds", "Sharing"):
-        _STRATEGIES[_name] = _partial(_strategy, _name)
+        _STRATEGIES[_name] = _partial(_make, "parallel", _name)
 
 # So that `import neuropil.ops` and `from neuropil.callbacks import ...` work, as `os.path` does.
 _sys.modules.update({"neuropil.ops": ops, "neuropil.init": init, "neuropil.callbacks": callbacks})

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 from small_nets import classifier, labelled, run_python
+from snapshot_samples import FORMAT_1_CARRIED
 
 import neuropil as nl
 from neuropil import layers, optim
@@ -96,3 +97,24 @@ def test_importing_loads_no_heavy_library():
     ).split()
     heavy = {"llvmlite", "matplotlib", "safetensors", "scipy", "tensorboard", "torch", "tqdm"}
     assert heavy.isdisjoint(loaded)
+    assert {"neuropil.backends", "neuropil.layers", "neuropil.model.model"}.isdisjoint(loaded)
+
+
+FIRST_USE = """
+import neuropil as nl
+
+assert set(nl.__all__) <= set(dir(nl))
+sys.modules["cupy"] = None
+try:
+    nl.memory.Workspace("a", device="cuda")
+except ImportError as error:
+    print(error)
+print(nl.export.to_onnx, nl.Trainer.load(sys.argv[1], device="reference").strategy)
+from neuropil import *
+"""
+
+
+def test_what_is_imported_late_is_there_when_it_is_first_used():
+    missing_extra, found = run_python(FIRST_USE, FORMAT_1_CARRIED).splitlines()
+    assert '".[cuda]"' in missing_extra
+    assert "to_onnx" in found and "Sharing(threshold=0.05" in found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from difflib import get_close_matches
 from numbers import Integral, Real
 
 
@@ -30,6 +29,8 @@ def not_negative(name: str, value: object) -> float:
 
 def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
+    from difflib import get_close_matches  # slow to import
+
     names = list(known)
     if close := get_close_matches(str(name), names, 1):
         return f"did you mean {close[0]!r}?"
