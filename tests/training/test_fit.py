@@ -184,6 +184,13 @@ def test_progress_is_shown_only_if_watched_or_asked_for(capsys):
     assert all(part in last for part in ("epoch 2", "3/3", f"val_loss {loss:.4g}"))
 
 
-def test_parallel_training_is_refused():
+def test_habits_from_keras_are_told_what_to_write():
+    with pytest.raises(TypeError, match=r"write fit\(\(x, y\)"):
+        new_trainer().fit(*DATA)
+    with pytest.raises(nl.DataError, match=r"write validation=\(x"):
+        new_trainer().fit(DATA, validation=0.1)
+
+
+def test_a_cluster_of_another_kind_is_refused():
     with pytest.raises(TypeError, match="cluster must be one such as"):
         new_trainer(cluster=object())

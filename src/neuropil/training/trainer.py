@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from numbers import Real
+from typing import Any, Never, Self
 
 import numpy as np
 
@@ -134,7 +135,7 @@ class Trainer:
     def fit(
         self,
         data: Data,
-        *,
+        *misplaced: Never,
         epochs: int = 1,
         max_steps: int | None = None,
         validation: Data | None = None,
@@ -146,10 +147,16 @@ class Trainer:
         An unfinished epoch goes on where it stopped, and counts as the first. `progress` shows a
         bar, by default in a terminal or a notebook.
         """
+        if misplaced:
+            raise TypeError(
+                "fit takes all its data as one argument and the rest by keyword: "
+                "write fit((x, y), epochs=5)"
+            )
         epochs, max_steps = whole("epochs", epochs, 0), whole_or_none("max_steps", max_steps, 0)
-        if isinstance(validation, float):
+        if isinstance(validation, Real):
             raise DataError(
-                f"validation is data, such as (x_test, y_test), not a share such as {validation}"
+                f"validation is data, not a share such as {validation}: hold some examples out, "
+                "and write validation=(x_held_out, y_held_out)"
             )
         listeners = [callbacks] if isinstance(callbacks, Callback) else list(callbacks)
         for callback in listeners:
