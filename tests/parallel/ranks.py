@@ -79,6 +79,23 @@ def split_holds_one_part():
         plain(cluster=parallel.MPI(subgroups=2))
 
 
+def split_joins_only_when_needed():
+    class Read(nl.callbacks.Callback):
+        def on_epoch(self, trainer, metrics):
+            self.weights = trainer.model.state_dict()
+
+    data, alone, read = mixed_data(), mixed_trainer(), Read()
+    trainer = mixed_trainer(split=True, cluster=parallel.MPI(subgroups=2))
+    engine = trainer.model._engine
+    trainer.fit(data, epochs=3, callbacks=[nl.callbacks.CsvLog(FOLDER / "split.csv")])
+    assert engine.generation == 1  # it freed the other part once
+    trainer.fit(data, epochs=2, callbacks=[read] * RANK)
+    assert engine.generation == 3
+    assert_same_bits(read.weights if RANK else {}, trainer.model.state_dict() if RANK else {})
+    alone.fit(data, epochs=5)
+    assert_same_weights(trainer, alone)
+
+
 def shards():
     """Rank 1 has nothing."""
     ends = {2: [0, COUNT, COUNT], 3: [0, 33, 33, COUNT]}[WORLD.size]

@@ -17,7 +17,7 @@ from cluster_jobs import (
     mixed_data,
     mixed_trainer,
 )
-from small_nets import assert_same_bits, classifier, labelled
+from small_nets import assert_same_bits, classifier, labelled, recurrent, sequences
 
 import neuropil as nl
 from neuropil import optim, parallel
@@ -86,6 +86,23 @@ class TestLocal:
         assert predicted.columns == [*frame.columns, "prediction"]
         found = [row.prediction for row in predicted.collect()]
         np.testing.assert_allclose(found, trainer.model.predict(data[:2]), atol=1e-5)
+
+    def test_time_steps_equal_those_on_threads(self, session):
+        """Rounds end within batches, and the second worker's sequences end first."""
+        data = sequences([7, 3, 2, 1, 5, 1])
+        spark_order = [[column[k] for k in (0, 1, 4, 2, 3, 5)] for column in data]
+        results = []
+        for cluster, given in (
+            (parallel.Threads(2), data),
+            (parallel.Spark(session, 2), tuple(spark_order)),
+        ):
+            model, options = nl.Model(recurrent()), {"shuffle": False, "time_steps": 2}
+            options |= {"strategy": parallel.Averaging(3), "cluster": cluster}
+            trainer = nl.Trainer(model, optim.SGD(0.1, 0.9), batch_size=4, **options)
+            trainer.fit(given, max_steps=2)
+            results.append((trainer.fit(given)["loss"], trainer.iteration, model.state_dict()))
+        assert results[0][:2] == results[1][:2]
+        assert_same_bits(results[0][2], results[1][2])
 
     def test_a_task_that_dies_once_changes_nothing(self, session, tmp_path):
         marker = str(tmp_path / "died")

@@ -84,7 +84,7 @@ class _ExactTeam(LockstepTeam):
 
 
 class _SplitTeam(_ExactTeam):
-    """A rank holds the other parts' parameters only outside an epoch of `fit`."""
+    """A rank holds the other parts' parameters only while something needs the whole model."""
 
     _is_behind_others = _is_released = False
 
@@ -117,6 +117,10 @@ class _SplitTeam(_ExactTeam):
         self.updater.drop_stale_programs()
         self.first.updater.keep_programs()
         self._is_released = self._is_behind_others = True
+
+    def end_epoch(self, needs_model: bool) -> None:
+        if any(self.crew.gather("an epoch's end", needs_model or None)):
+            self.pause()
 
     def pause(self) -> None:
         if not self._is_behind_others:

@@ -82,7 +82,7 @@ class CrewEpochs:
                 if place.reading and place.reading.iterator is not place.reading.source:
                     place.reading = None
             raise
-        team.pause()
+        team.end_epoch(any(callback._uses_model_on_epoch() for callback in callbacks))
         return metrics
 
     def _next(self, steps: Iterator[Step]) -> Step | None:

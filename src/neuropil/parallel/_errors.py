@@ -36,11 +36,9 @@ KINDS: dict[str, type[WorkerError]] = {
 }
 
 
-def worker_error(rank: int, error: BaseException) -> WorkerError:
-    name = type(error).__name__
-    wrapped = KINDS.get(name, WorkerError)(f"worker {rank} failed with {name}: {error}")
-    wrapped.__cause__ = error
-    return wrapped
+def worker_error(who: str, name: str, message: str) -> WorkerError:
+    """`name` is that of the worker's own error's class."""
+    return KINDS.get(name, WorkerError)(f"{who} failed with {name}: {message}")
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,7 @@ class Failure:
         return cls(rank, type(error).__name__, str(error), trace, pickled)
 
     def error(self) -> WorkerError:
-        kind = KINDS.get(self.name, WorkerError)
-        error = kind(f"worker {self.rank} failed with {self.name}: {self.message}")
+        error = worker_error(f"worker {self.rank}", self.name, self.message)
         error.__cause__ = None if self.pickled is None else pickle.loads(self.pickled)
         error.add_note(f"On worker {self.rank}:\n{self.trace}")
         return error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +14,7 @@ from neuropil.ir.request import StoredKey
 from neuropil.ir.tensor import Array
 from neuropil.model.engine import Compiled
 from neuropil.parallel._crew import Crew
+from neuropil.parallel._flat import Flat
 from neuropil.parallel._round_work import Merger, RoundWorker, Start
 from neuropil.parallel._rounds import Rounds
 from neuropil.parallel._shares import Step
@@ -123,12 +123,9 @@ class RoundsTeam(CrewTeam):
 
     def _total(self, keys: list[StoredKey], parts: list[Arrays]) -> Arrays:
         """A worker lacks a key if `create` froze that parameter there."""
-        shapes = [self.engine.net.parameters[name].shape for name, _ in keys]
-        ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-        places = list(zip(keys, shapes, ends, ends[1:], strict=False))
-        vectors = [np.zeros(ends[-1], self.engine.dtype) for _ in parts]
+        flat = Flat(self.engine, tuple(name for name, _ in keys))
+        vectors = [np.empty(flat.size, self.engine.dtype) for _ in parts]
         for vector, arrays in zip(vectors, parts, strict=True):
-            for key, _, low, high in places:
-                vector[low:high] = np.ravel(arrays.get(key, 0.0))
-        total = self.crew.total(vectors)
-        return {key: total[low:high].reshape(shape) for key, shape, low, high in places}
+            for key, view in zip(keys, flat.views(vector), strict=True):
+                view[...] = arrays.get(key, 0.0)
+        return dict(zip(keys, flat.views(self.crew.total(vectors)), strict=True))

@@ -18,10 +18,10 @@ import numpy as np
 
 from neuropil.ir.tensor import Array
 from neuropil.model.checks import not_negative
-from neuropil.model.engine import Engine
 from neuropil.optim.stored import initial_states
 from neuropil.parallel import _workers
 from neuropil.parallel._crew import Crew
+from neuropil.parallel._flat import Flat
 from neuropil.parallel._lockstep import LockstepTeam
 from neuropil.parallel._shares import Step
 from neuropil.parallel._strategy import BuiltIn
@@ -75,36 +75,6 @@ def threshold_for(residual: Array, density: float, iteration: int) -> float:
     return min(max(threshold, _SMALLEST), _LARGEST)
 
 
-class _Flat:
-    """Some parameters, end to end in one vector."""
-
-    def __init__(self, engine: Engine, names: tuple[str, ...]) -> None:
-        self.names, self._net, self._dtype = names, engine.net, engine.dtype
-        self._shapes = [engine.net.parameters[name].shape for name in names]
-        self._ends = np.cumsum([0, *map(math.prod, self._shapes)]).tolist()
-        self.size: int = self._ends[-1]
-
-    def parts(self, vector: Array) -> dict[str, Array]:
-        places = zip(self.names, self._shapes, self._ends, self._ends[1:], strict=False)
-        return {name: vector[low:high].reshape(shape) for name, shape, low, high in places}
-
-    def read(self, engine: Engine) -> Array:
-        vector = np.empty(self.size, self._dtype)
-        for name, part in self.parts(vector).items():
-            part[...] = engine.read(name)
-        return vector
-
-    def write(self, engine: Engine, vector: Array) -> None:
-        for name, part in self.parts(vector).items():
-            engine.write(name, part)
-
-    def bounded(self, vector: Array) -> Array:
-        for name, part in self.parts(vector).items():
-            if bounds := self._net.parameters[name].bounds:
-                np.clip(part, *bounds, out=part)
-        return vector
-
-
 @dataclass
 class _Message:
     changes: bytes
@@ -119,7 +89,7 @@ class _SharingTeam(LockstepTeam):
     def __init__(self, trainer: Trainer, crew: Crew, strategy: Sharing) -> None:
         super().__init__(trainer, crew, Part(False, None, frozenset(trainer.model.params)))
         self._strategy = strategy
-        self._learned = self._statistics = _Flat(self.engine, ())
+        self._learned = self._statistics = Flat(self.engine, ())
         self._residuals: dict[int, Array] = {r: np.zeros(0, np.float32) for r in crew.ranks}
         self._set_aside: dict[int, dict[str, Array]] = {rank: {} for rank in crew.ranks}
         """The residuals of parameters that are not being trained at present."""
@@ -204,10 +174,10 @@ class _SharingTeam(LockstepTeam):
     def _arrange(self, learned: tuple[str, ...], statistics: tuple[str, ...]) -> None:
         if (learned, statistics) == (self._learned.names, self._statistics.names):
             return
-        self._statistics = _Flat(self.engine, statistics)
+        self._statistics = Flat(self.engine, statistics)
         self.load()  # a parameter that is now frozen must be the shared one on every worker
         earlier = {rank: self._residuals_of(rank) for rank in self.crew.ranks}
-        self._learned, self._weights = _Flat(self.engine, learned), None
+        self._learned, self._weights = Flat(self.engine, learned), None
         for rank, kept in earlier.items():
             self._residuals[rank] = np.zeros(self._learned.size, np.float32)
             for name, part in self._learned.parts(self._residuals[rank]).items():

@@ -9,9 +9,11 @@ from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from neuropil.data.forms import Data, Needs
 from neuropil.errors import DataError
-from neuropil.ir.request import Request
+from neuropil.ir.request import Port, Request
 from neuropil.ir.tensor import Array
 from neuropil.model import evaluation
 from neuropil.model.checks import whole_or_none
@@ -19,16 +21,17 @@ from neuropil.model.model import Model
 from neuropil.model.totals import Totals
 from neuropil.optim import stored
 from neuropil.parallel import _spark_data, _spark_tasks, _testing
-from neuropil.parallel._errors import KINDS, WorkerError
+from neuropil.parallel._errors import KINDS, WorkerError, worker_error
 from neuropil.parallel._round_work import Merger
 from neuropil.parallel._rounds import RoundCluster, Rounds
-from neuropil.parallel._spark_tasks import Blueprint, Orders
+from neuropil.parallel._spark_tasks import Blueprint, Orders, Turn
 from neuropil.parallel._team import count_dense_bytes
-from neuropil.parallel._workers import Sums, add_to_totals, loss_of
+from neuropil.parallel._workers import Sums, add_to_totals, joined_carry, loss_of
 from neuropil.training import fitting
 from neuropil.training.callbacks import Callback
 from neuropil.training.extras import needing_extra
 from neuropil.training.interrupts import Interrupts
+from neuropil.training.pieces import Pieces
 from neuropil.training.stats import Lane
 
 if TYPE_CHECKING:
@@ -77,8 +80,6 @@ class Spark(RoundCluster):
         return _spark_data.with_prediction(dataframe, needs, engine, work)
 
     def _rounds_team(self, trainer: Trainer, strategy: Rounds) -> _SparkTeam:
-        if trainer.time_steps is not None:
-            raise ValueError("time_steps works on Threads and MPI, and not on Spark")
         return _SparkTeam(trainer, self, strategy)
 
 
@@ -102,7 +103,7 @@ class _SparkTeam:
         except (Py4JJavaError, PySparkException) as error:
             own = _OWN_ERROR.search(text := str(error))
             if own and own[1] in KINDS:
-                raise KINDS[own[1]](f"a worker failed with {own[1]}: {own[2]}") from error
+                raise worker_error("a worker", own[1], own[2]) from error
             cause = re.split(r"\n\s+at ", text)[0]  # without the JVM's frames
             raise WorkerError(f"a Spark task failed: {cause}") from error
         finally:
@@ -113,9 +114,13 @@ class _SparkTeam:
 
     def step(self, batch: Data) -> float:
         shards = self.shards(batch, self.training_needs())
-        rounds = shards.in_rounds(sum(shards.counts), None, 0, 1)
-        [sums] = self.run_round(rounds, 0, 1)
-        return loss_of(self.engine.net, sums, metrics=True)
+        batches, every = shards.in_batches(sum(shards.counts), None, 0), self.strategy.every
+        turns, sums = self.turns(batches, 1, Pieces()), []
+        carry: dict[Port, Array] = {}
+        for first in range(0, len(turns), every):
+            updates, carry = self.run_round(batches, turns[first : first + every], carry)
+            sums += updates
+        return loss_of(self.engine.net, np.sum(sums, axis=0).tolist(), metrics=True)
 
     def test(self, data: Data) -> dict[str, float]:
         if not _spark_data.is_frame(data):
@@ -146,7 +151,21 @@ class _SparkTeam:
         assert self._cleanup is not None
         return _spark_data.Shards(self.session, data, needs, self.size, self._cleanup)
 
-    def run_round(self, rounds: Any, number: int, updates: int) -> list[Sums]:
+    def turns(self, batches: Any, count: int, pieces: Pieces) -> list[Turn]:
+        """All updates on those batches, of which the first has got as far as `pieces`."""
+        if (length := self.trainer.time_steps) is None:
+            return [Turn(batch) for batch in range(count)]
+        longest = sorted(batches.groupBy("batch").max("steps").collect())
+        pieces.require_fit(longest[0][1], carry_fits=True)  # the workers check the carry
+        return [
+            Turn(batch, first_step, steps)
+            for batch, steps in longest
+            for first_step in range(0 if batch else pieces.first_step, steps, length)
+        ]
+
+    def run_round(
+        self, batches: Any, turns: list[Turn], carry: dict[Port, Array]
+    ) -> tuple[list[Sums], dict[Port, Array]]:
         """Changes nothing unless the whole round succeeds. A task is a pure function."""
         began, start, trainer = perf_counter(), self.merger.start(), self.trainer
         orders = Orders(
@@ -155,12 +174,14 @@ class _SparkTeam:
             stored.describe(trainer.optimizer),
             self.engine.tuning,
             -(-trainer.batch_size // self.size),
-            updates,
+            trainer.time_steps,
+            turns,
+            carry,
         )
         create = self.strategy.create if self.strategy._overrides("create") else None
         with self._broadcast(orders) as sent:
             sent_at, count = perf_counter(), self.size
-            own_rows = rounds.where(f"round = {number}").select("block").rdd
+            own_rows = batches.where(f"batch between {turns[0].batch} and {turns[-1].batch}").rdd
             results = own_rows.mapPartitionsWithIndex(partial(_spark_tasks.train, sent, create))
             while count > 1:
                 count = -(-count // _FAN_IN)
@@ -169,9 +190,9 @@ class _SparkTeam:
             [(_, result)] = results.collect()
         received = perf_counter()
         sums = self.merger.merge(start, result.reports, result.arrays)
-        count_dense_bytes(trainer, updates)
+        count_dense_bytes(trainer, len(turns))
         self._note(result.lanes, began, sent_at, received)
-        return sums
+        return sums, joined_carry(result.carries)
 
     def _note(self, lanes: Sequence[Lane], began: float, sent: float, received: float) -> None:
         """A task's clock starts at 0, and is drawn as if the task began when the job did."""
@@ -222,15 +243,18 @@ class _SparkEpochs:
         shuffle = (team.engine.seed, trainer.epoch) if trainer.shuffle else None
         if place.examples >= total:
             return fitting.finish_epoch(trainer, interrupts)
-        rounds, metrics = self._shards.in_rounds(size, shuffle, place.examples, every), None
-        for number, first in enumerate(range(place.examples, total, size * every)):
-            if trainer._stopping or trainer.iteration >= last_iteration:
-                break
-            left = min(-(-(total - first) // size), last_iteration - trainer.iteration)
-            updates = team.run_round(rounds, number, int(min(every, left)))
+        batches, metrics = self._shards.in_batches(size, shuffle, place.examples), None
+        count = -(-(total - place.examples) // size)
+        turns = [*team.turns(batches, count, place.pieces), Turn(count)]
+        done = 0
+        while metrics is None and not trainer._stopping and trainer.iteration < last_iteration:
+            end = done + int(min(every, len(turns) - 1 - done, last_iteration - trainer.iteration))
+            updates, carry = team.run_round(batches, turns[done:end], place.pieces.carry)
             interrupts.held = True
-            place.examples = min(first + len(updates) * size, total)
-            place.batches += len(updates)
+            finished, first_step = turns[end].batch - turns[done].batch, turns[end].first_step
+            place.examples = min(place.examples + finished * size, total)
+            place.batches += finished
+            place.pieces, done = Pieces(first_step, carry if first_step else {}), end
             add_to_totals(place.totals, updates)
             if place.examples == total:
                 metrics = fitting.finish_epoch(trainer, interrupts)
@@ -238,5 +262,5 @@ class _SparkEpochs:
             for sums in updates:
                 for callback in callbacks:
                     callback.on_step(trainer, loss_of(team.engine.net, sums, metrics=True))
-        rounds.unpersist()
+        batches.unpersist()
         return metrics

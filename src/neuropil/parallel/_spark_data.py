@@ -89,10 +89,10 @@ class Shards:
         if not any(self.counts):
             raise DataError("the data has no examples")
 
-    def in_rounds(self, batch_size: int, shuffle: Shuffle, start: int, every: int) -> Any:
+    def in_batches(self, batch_size: int, shuffle: Shuffle, start: int) -> Any:
         """The rest of an epoch, cut up once, so that a round reads only its own examples."""
-        cut = partial(_cut, self._needs, self.counts, batch_size, shuffle, start, every)
-        return self._cached(self._blocks.mapInArrow(cut, "round long, block binary"))
+        cut = partial(_cut, self._needs, self.counts, batch_size, shuffle, start)
+        return self._cached(self._blocks.mapInArrow(cut, "batch long, steps long, block binary"))
 
     def _cached(self, frame: Any) -> Any:
         self._cleanup.callback(frame.unpersist)
@@ -135,7 +135,6 @@ def _cut(
     batch_size: int,
     shuffle: Shuffle,
     start: int,
-    every: int,
     records: Iterable[Any],
 ) -> Iterator[Any]:
     import pyarrow
@@ -150,14 +149,11 @@ def _cut(
         raise DataError("the DataFrame gave other rows when it was read again: make it repeatable")
     shard.row_numbers, order = range(shard.rows), permutation(shard.rows, shuffle)
     done = _shares.taken_from(counts, start)
-    for number, first in enumerate(range(start, total, batch_size * every)):
-        shares = []
-        for begin in range(first, min(first + batch_size * every, total), batch_size):
-            end = _shares.taken_from(counts, min(begin + batch_size, total))
-            batch = _shares.trimmed(_shares.rows_of(shard, order[done[rank] : end[rank]]))
-            shares.append(Share(batch, sum(end[:rank]) - sum(done[:rank])))
-            done = end
-        yield pyarrow.record_batch({"round": [number], "block": [pickle.dumps(shares)]})
+    for number, first in enumerate(range(start, total, batch_size)):
+        end = _shares.taken_from(counts, min(first + batch_size, total))
+        batch = _shares.trimmed(_shares.rows_of(shard, order[done[rank] : end[rank]]))
+        block, done = pickle.dumps(Share(batch, sum(end[:rank]) - sum(done[:rank]))), end
+        yield pyarrow.record_batch({"batch": [number], "steps": [batch.steps], "block": [block]})
 
 
 def _add_prediction(

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from neuropil.ir.request import Port
 from neuropil.ir.tensor import Array
 from neuropil.ir.traced import TracedFunction, TracedNet
 from neuropil.model import evaluation
@@ -27,6 +28,7 @@ from neuropil.parallel._agreement import fingerprint
 from neuropil.parallel._crew import tree_sum
 from neuropil.parallel._round_work import Create, Report, RoundWorker, Start, add_arrays
 from neuropil.parallel._workers import Arrays, Job
+from neuropil.training.pieces import Pieces
 from neuropil.training.stats import Lane
 
 _KEPT_MODELS = 2
@@ -49,6 +51,15 @@ class Blueprint:
         return cls(net, fingerprint(net), dtype, engine.device_name, engine.seed, engine.iteration)
 
 
+class Turn(NamedTuple):
+    """What one update trains on. Only with `time_steps` does a batch have several."""
+
+    batch: int
+    first_step: int = 0
+    steps: int | None = None
+    """Of the batch's longest sequence on any worker."""
+
+
 @dataclass(frozen=True)
 class Orders:
     blueprint: Blueprint
@@ -56,7 +67,10 @@ class Orders:
     optimizer: tuple[dict[str, Any], TracedFunction | None]
     tuning: dict[str, Tuning]
     rows: int
-    updates: int
+    time_steps: int | None
+    turns: list[Turn]
+    carry: dict[Port, Array]
+    """Into the first turn, for the rows of all workers."""
 
 
 @dataclass
@@ -66,19 +80,21 @@ class Result:
     reports: list[Report]
     arrays: Arrays
     lanes: list[Lane]
+    carries: list[dict[Port, Array]]
 
     def __add__(self, other: Result) -> Result:
         arrays = add_arrays(self.arrays, other.arrays)
-        return Result(self.reports + other.reports, arrays, self.lanes + other.lanes)
+        lanes, carries = self.lanes + other.lanes, self.carries + other.carries
+        return Result(self.reports + other.reports, arrays, lanes, carries)
 
 
 def train(sent: Any, create: Create | None, rank: int, rows: Iterable[Any]) -> Iterator[Any]:
     origin = perf_counter()
-    [shares] = [pickle.loads(row.block) for row in rows]
+    shares = {row.batch: pickle.loads(row.block) for row in rows}
     read = perf_counter()
     orders: Orders = sent.value
     description, rule = orders.optimizer
-    worker = _worker(orders.blueprint, orders.rows, description["name"], rule)
+    worker = _worker(orders.blueprint, orders.rows, orders.time_steps, description["name"], rule)
     worker.rank, worker.lane = rank, Lane()
     worker.dismiss_callbacks(tell=False)  # those of a task that failed
     optimizer = stored.restore(description, rule)
@@ -87,14 +103,24 @@ def train(sent: Any, create: Create | None, rank: int, rows: Iterable[Any]) -> I
     worker.begin(orders.start)
     worker.configure(optimizer, orders.tuning, create)
     worker.lane.note("broadcast", read)
-    for share in shares[: orders.updates]:
+    carry = orders.carry
+    for turn in orders.turns:
+        share, pieces = (
+            shares[turn.batch],
+            Pieces(turn.first_step, carry if turn.first_step else {}),
+        )
+        share = replace(
+            share, batch=_shares.with_steps(share.batch, turn.steps or share.batch.steps)
+        )
         worker.compile(metrics=True)
-        worker.train(share, Job())
+        own = worker.train(share, Job(True, orders.time_steps, pieces)).carry
+        # Only its own rows are read, so zeros stand for those of the workers before it.
+        carry = {port: np.insert(held, [0] * share.first_row, 0, 0) for port, held in own.items()}
     worker.dismiss_callbacks()
     report, arrays = worker.finish(orders.start)
     lane = Lane()
     lane.absorb(worker.lane, -origin)
-    yield rank, Result([report], arrays, [lane])
+    yield rank, Result([report], arrays, [lane], [own])
 
 
 def merge(position: int, results: Iterable[tuple[int, Result]]) -> Iterator[tuple[int, Result]]:
@@ -132,10 +158,14 @@ def _model(blueprint: Blueprint) -> Model:
 
 @lru_cache(_KEPT_MODELS)
 def _worker(
-    blueprint: Blueprint, rows: int, optimizer: str, rule: TracedFunction | None
+    blueprint: Blueprint,
+    rows: int,
+    time_steps: int | None,
+    optimizer: str,
+    rule: TracedFunction | None,
 ) -> RoundWorker:
     """Each kind of optimizer has its own, as their states differ. A task gives it the real one."""
-    return RoundWorker(0, _engine(blueprint), SGD(), rows, None)
+    return RoundWorker(0, _engine(blueprint), SGD(), rows, time_steps)
 
 
 def _engine(blueprint: Blueprint) -> Engine:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from neuropil.data.forms import Data, Needs
-from neuropil.errors import DataError
 from neuropil.ir.request import Port
 from neuropil.ir.tensor import Array
 from neuropil.model.engine import Compiled
@@ -19,7 +18,7 @@ from neuropil.parallel import _agreement, _feeds, _testing
 from neuropil.parallel._crew import Crew
 from neuropil.parallel._epochs import CrewEpochs
 from neuropil.parallel._shares import Step
-from neuropil.parallel._workers import Job, Outcome, Sums, Worker, loss_of
+from neuropil.parallel._workers import Job, Outcome, Sums, Worker, joined_carry, loss_of
 from neuropil.training.stats import Phase
 
 if TYPE_CHECKING:
@@ -63,6 +62,9 @@ class CrewTeam:
         pass
 
     def begin_epoch(self) -> None:
+        pass
+
+    def end_epoch(self, needs_model: bool) -> None:
         pass
 
     def pause(self) -> None:
@@ -163,14 +165,7 @@ class CrewTeam:
     def advance(self, step: Step, job: Job) -> list[Sums]:
         """One update. With `time_steps` it moves `job.pieces` on."""
         pieces = job.pieces
-        if pieces.first_step >= step.steps or any(
-            len(held) != step.rows for held in pieces.carry.values()
-        ):
-            pieces.first_step, pieces.carry = 0, {}
-            raise DataError(
-                "training stopped within a batch of sequences that this data does not have; "
-                "another call of fit begins the batch anew"
-            )
+        pieces.require_fit(step.steps, all(len(v) == step.rows for v in pieces.carry.values()))
         with self.engine.lock:
             outcomes, sums = self.update(step, job)
             self.caught_up()
@@ -214,9 +209,7 @@ class CrewTeam:
         gathered = self.crew.gather("carrying state", [outcome.carry for outcome in outcomes])
         carries, whole = [carry for each in gathered for carry in each], {}
         for part in range(self.crew.subgroups):
-            found = [carry for carry in carries[part :: self.crew.subgroups] if carry]
-            for port in found[0] if found else ():
-                whole[port] = np.concatenate([carry[port] for carry in found])
+            whole |= joined_carry(carries[part :: self.crew.subgroups])
         return whole
 
     def _collect_stats(self) -> None:

@@ -104,7 +104,7 @@ class ThreadCrew:
             if not isinstance(error, Exception):
                 raise error
             if not isinstance(error, threading.BrokenBarrierError):
-                raise worker_error(rank, error)
+                raise worker_error(f"worker {rank}", type(error).__name__, str(error)) from error
         return [results[rank] for rank in self.ranks]
 
     def gather(self, purpose: str, value: T) -> list[T]:

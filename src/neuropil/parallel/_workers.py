@@ -104,6 +104,12 @@ def copy_of(model: Engine, device: str, threads: int | None) -> Engine:
     return Engine(model.net, model.seed, model.dtype, device, threads)
 
 
+def joined_carry(carries: Sequence[Mapping[Port, Array]]) -> dict[Port, Array]:
+    """The rows of all replicas. One that had no rows has no carry."""
+    ports = dict.fromkeys(port for carry in carries for port in carry)
+    return {port: np.concatenate([carry[port] for carry in carries if carry]) for port in ports}
+
+
 def loss_of(net: TracedNet, sums: list[float], metrics: bool) -> float:
     totals = Totals(net, "train", metrics)
     totals.sums = sums

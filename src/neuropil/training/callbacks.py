@@ -35,6 +35,10 @@ class Callback:
     def _on_start(self, trainer: Trainer, names: list[str]) -> None:
         """Lets ours refuse what would fail only after an epoch. `names` are those of `metrics`."""
 
+    def _uses_model_on_epoch(self) -> bool:
+        """A user's `on_epoch` may. Ours do not, and `trainer.save` joins a split model itself."""
+        return not getattr(self.on_epoch, "__module__", "").startswith("neuropil.training.")
+
 
 class Checkpoint(Callback):
     """Saves the trainer after every `every` updates, or else after each epoch."""
@@ -105,6 +109,9 @@ class EarlyStopping(Callback):
             self._waited += 1
             if self._waited >= self.patience:
                 trainer.stop()
+
+    def _uses_model_on_epoch(self) -> bool:
+        return self.restore_best or super()._uses_model_on_epoch()
 
     def on_end(self, trainer: Trainer) -> None:
         if self._best_weights is not None:

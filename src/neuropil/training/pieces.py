@@ -26,15 +26,18 @@ class Pieces:
             compiled = updater.program(batch.rows, metrics)
             if self.first_step:
                 held = {port: values.shape for port, values in self.carry.items()}
-                if self.first_step >= batch.steps or held != compiled.carry_shapes(batch.rows):
-                    self.first_step, self.carry = 0, {}
-                    raise DataError(
-                        "training stopped within a batch of sequences that this data does not "
-                        "have; another call of fit begins the batch anew"
-                    )
+                self.require_fit(batch.steps, held == compiled.carry_shapes(batch.rows))
             piece = batch.piece(self.first_step, length, compiled.carry_in(batch.rows, self.carry))
             loss = updater.update(piece, metrics, totals, self.first_step)
             self.first_step, self.carry = self.first_step + piece.steps, compiled.carry_out()
         if self.first_step == batch.steps:
             self.first_step, self.carry = 0, {}
         return loss
+
+    def require_fit(self, steps: int, carry_fits: bool) -> None:
+        if self.first_step >= steps or not carry_fits:
+            self.first_step, self.carry = 0, {}
+            raise DataError(
+                "training stopped within a batch of sequences that this data does not have; "
+                "another call of fit begins the batch anew"
+            )
