@@ -1,5 +1,6 @@
 """The snapshot as a file: what comes back, damage, and atomic saving."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from snapshot_samples import (
 import neuropil as nl
 from neuropil import layers, parallel
 from neuropil.ir.print_traced import format_net
+from neuropil.model.atomic import replacing
 from neuropil.model.snapshot import read_snapshot, write_snapshot
 
 
@@ -179,3 +181,23 @@ def test_saving_keeps_a_files_permissions_and_a_link_to_it(path):
     write_snapshot(link, replace(snapshot, details={"new": True}))
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
     assert read_snapshot(path).details == {"new": True}
+
+
+def test_saves_to_one_folder_leave_each_other_alone(path):
+    """Jobs in two containers can share a folder and have the same process number, as these do."""
+    other = path.with_name("other")
+    with replacing(path) as draft:
+        draft.write_text("first")
+        with replacing(other) as other_draft:
+            other_draft.write_text("second")
+    assert (path.read_text(), other.read_text()) == ("first", "second")
+
+
+def test_only_a_plain_file_is_replaced(path):
+    snapshot = read_snapshot(FORMAT_1)
+    with pytest.raises(IsADirectoryError, match="not a plain file"):
+        write_snapshot(path.parent, snapshot)
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="not a plain file"):
+        write_snapshot(path, snapshot)
+    assert path.is_fifo()

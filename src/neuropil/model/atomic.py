@@ -6,22 +6,26 @@ import os
 import re
 import shutil
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-_SCRATCH = re.compile(r"\.neuropil-(\d{1,9})-\d+\.partial")
-
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` if the block ends well."""
     target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        kind = IsADirectoryError if target.is_dir() else OSError
+        raise kind(f"cannot write {os.fspath(path)}: it exists, and is not a plain file")
+    # Process numbers say nothing about other hosts that save here, so each file has its own prefix.
+    prefix = f".neuropil-{zlib.crc32(os.fsencode(target.name)):08x}"
     # A folder, so that it also holds any temporary file that the writer makes for itself.
-    scratch = target.with_name(f".neuropil-{os.getpid()}-{threading.get_native_id()}.partial")
-    _remove_abandoned(scratch)
+    scratch = target.with_name(f"{prefix}-{os.getpid()}-{threading.get_native_id()}.partial")
+    _remove_abandoned(scratch, prefix)
     scratch.mkdir()
     try:
         draft = scratch / "draft"
@@ -36,9 +40,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _remove_abandoned(scratch: Path) -> None:
+def _remove_abandoned(scratch: Path, prefix: str) -> None:
     """Clears away what killed writers left. In a container, one may have had our own number."""
     for entry in scratch.parent.iterdir():
-        found = _SCRATCH.fullmatch(entry.name)
+        found = re.fullmatch(re.escape(prefix) + r"-(\d{1,9})-\d+\.partial", entry.name)
         if found and (entry == scratch or not psutil.pid_exists(int(found[1]))):
             shutil.rmtree(entry, ignore_errors=True)
