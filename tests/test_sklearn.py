@@ -108,3 +108,33 @@ def test_build_makes_the_hidden_part():
         NetRegressor(build=lambda x: None).fit(X, targets)
     with pytest.raises(ValueError, match="max_iter == 0"):
         NetRegressor(max_iter=0).fit(X, targets)
+
+
+@pytest.mark.parametrize(
+    ("class_weight", "message"),
+    [
+        ({"no": -0.5}, "class_weight cannot be negative"),
+        ({"no": 0, "yes": 0}, "weight.*zero"),
+        ({"No": 2}, "classes.*'no'"),
+        ([1, 2], "class_weight"),
+    ],
+)
+def test_bad_class_weights_are_named(class_weight, message):
+    classifier = NetClassifier(max_iter=1, class_weight=class_weight)
+    with pytest.raises(ValueError, match=message):
+        classifier.fit(X, LABELS)
+    with pytest.raises(ValueError, match=message):
+        classifier.partial_fit(X, LABELS, classes=["no", "yes"])
+
+
+def test_a_refused_fit_leaves_the_old_net_with_its_own_classes():
+    classifier = NetClassifier(max_iter=1, random_state=0).fit(X, LABELS)
+    before = classifier.predict(X)
+    with pytest.raises(ValueError, match="max_iter"):
+        classifier.set_params(max_iter=0).fit(X, NUMBERS)
+    assert np.array_equal(classifier.predict(X), before)
+
+
+def test_too_few_examples_to_hold_out_names_the_setting():
+    with pytest.raises(ValueError, match=r"validation_fraction=0\.1"):
+        NetClassifier(early_stopping=True).fit(X[:8], np.arange(8) % 2)

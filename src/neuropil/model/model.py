@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -156,15 +154,12 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """`copy.deepcopy` and `pickle` go by way of a snapshot, as native code cannot be copied."""
-        with TemporaryDirectory() as folder:
-            self.save(path := Path(folder, "model"))
-            contents = path.read_bytes()
+        contents = saving.saved_bytes(self.save)
         return self._from_bytes, (contents, self._engine.device_name, self._engine.threads)
 
     @classmethod
     def _from_bytes(cls, contents: bytes, device: str, threads: int | None) -> Self:
-        with TemporaryDirectory() as folder:
-            (path := Path(folder, "model")).write_bytes(contents)
+        with saving.file_holding(contents) as path:
             return cls.load(path, device=device, threads=threads)
 
     def _repr_html_(self) -> str:

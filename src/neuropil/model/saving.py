@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import pathlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -60,3 +62,17 @@ def details_of(path: Path) -> Iterator[None]:
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise SnapshotError(f"{os.fspath(path)} has damaged details: {cause}") from error
+
+
+def saved_bytes(save: Callable[[Path], None]) -> bytes:
+    """What `save` writes, for a pickle to hold."""
+    with TemporaryDirectory() as folder:
+        save(path := pathlib.Path(folder, "snapshot"))
+        return path.read_bytes()
+
+
+@contextmanager
+def file_holding(contents: bytes) -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        (path := pathlib.Path(folder, "snapshot")).write_bytes(contents)
+        yield path

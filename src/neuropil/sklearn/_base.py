@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,6 +18,7 @@ from neuropil import layers, optim
 from neuropil.ir.tensor import LARGEST_INDEX, Array
 from neuropil.language import Ensemble, Net
 from neuropil.model.model import Model
+from neuropil.model.saving import file_holding, saved_bytes
 from neuropil.training.callbacks import EarlyStopping
 from neuropil.training.trainer import Trainer
 
@@ -67,10 +66,7 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_trainer")
 
-    def _add_head(self, hidden: Ensemble, y: Array) -> None:
-        raise NotImplementedError
-
-    def _start(self, x: Array, y: Array, weights: Array) -> None:
+    def _start(self, x: Array, weights: Array, outputs: int, loss: Callable[..., object]) -> None:
         for name, (kind, least) in self._LEAST.items():
             check_scalar(getattr(self, name), name, kind, min_val=least)
         net = Net()
@@ -80,7 +76,8 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
                 hidden = layers.relu(layers.dense(hidden, units))
         elif not isinstance(hidden := self.build(hidden), Ensemble):
             raise TypeError(f"build must return the last hidden ensemble, not {hidden!r}")
-        self._add_head(hidden if len(hidden.shape) == 1 else layers.flatten(hidden), y)
+        hidden = hidden if len(hidden.shape) == 1 else layers.flatten(hidden)
+        loss(layers.dense(hidden, outputs, name="output"), "y", sample_weight="sample_weight")
         seed = int(check_random_state(self.random_state).randint(LARGEST_INDEX))
         model = Model(net, seed=seed, dtype=x.dtype, device=self.device, threads=self._threads())
         if self.build is None:
@@ -100,13 +97,7 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
         trainer.optimizer.lr, trainer.optimizer.l2 = self.learning_rate_init, self.alpha
         data = (x, y, weights) if weights.all() else tuple(a[weights != 0] for a in (x, y, weights))
         if until_done and self.early_stopping:
-            parts = train_test_split(
-                *data,
-                test_size=self.validation_fraction,
-                random_state=trainer.model._engine.seed,
-                stratify=data[1] if is_classifier(self) else None,
-            )
-            data, validation = tuple(parts[::2]), tuple(parts[1::2])
+            data, validation = self._split(data)
         if until_done:
             monitor, restore = ("val_loss", True) if validation else ("loss", False)
             callbacks = [EarlyStopping(monitor, self.n_iter_no_change, restore, min_delta=self.tol)]
@@ -122,6 +113,18 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
         self.n_iter_, self.loss_ = len(self.loss_curve_), self.loss_curve_[-1]
         return self
 
+    def _split(self, data: tuple[Array, ...]) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        share, seed = self.validation_fraction, self._trainer.model._engine.seed
+        labels = data[1] if is_classifier(self) else None
+        try:
+            parts = train_test_split(*data, test_size=share, random_state=seed, stratify=labels)
+        except ValueError as error:
+            raise ValueError(
+                f"early_stopping cannot hold out validation_fraction={share!r} of "
+                f"{len(data[0])} examples: {error}"
+            ) from error
+        return tuple(parts[::2]), tuple(parts[1::2])
+
     def _outputs(self, x: ArrayLike) -> Array:
         model = self.model_
         outputs: Array = model.predict(validate_data(self, x, dtype=DTYPES, reset=False))
@@ -131,16 +134,13 @@ class NetEstimator(BaseEstimator):  # type: ignore[misc]
         """The trainer travels as its snapshot, so that `partial_fit` goes on as it would have."""
         state = dict(super().__getstate__())
         if "_trainer" in state:
-            with TemporaryDirectory() as folder:
-                self._trainer.save(path := Path(folder, "trainer"))
-                state["_trainer"] = path.read_bytes()
+            state["_trainer"] = saved_bytes(self._trainer.save)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_trainer" in state:
-            with TemporaryDirectory() as folder:
-                (path := Path(folder, "trainer")).write_bytes(state["_trainer"])
+            with file_holding(state["_trainer"]) as path:
                 self._trainer = Trainer.load(path, device=self.device, threads=self._threads())
 
 

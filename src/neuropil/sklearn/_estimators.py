@@ -12,7 +12,7 @@ from sklearn.utils import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import validate_data
 
-from neuropil import layers, losses
+from neuropil import losses
 from neuropil.ir.tensor import Array
 from neuropil.language import Ensemble
 from neuropil.sklearn._base import DTYPES, NetEstimator, checked_weights
@@ -71,8 +71,6 @@ class NetClassifier(ClassifierMixin, NetEstimator):  # type: ignore[misc]
             raise ValueError("classes must be passed on the first call to partial_fit")
         if not (is_new or classes is None or np.array_equal(unique_labels(classes), self.classes_)):
             raise ValueError(f"classes={classes!r} is not the same as before: {self.classes_!r}")
-        if isinstance(self.class_weight, str):
-            raise ValueError("partial_fit sees only some examples, so class_weight must be a dict")
         return self._fit(X, y, sample_weight, classes, is_new, until_done=False)
 
     def _fit(
@@ -85,19 +83,17 @@ class NetClassifier(ClassifierMixin, NetEstimator):  # type: ignore[misc]
             raise ValueError(f"a classifier needs two classes or more, but y has 1 class: {known}")
         if len(unknown := np.setdiff1d(y, known)):
             raise ValueError(f"y has labels that are not among the classes {known}: {unknown}")
-        weights = checked_weights(sample_weight, x)
-        if until_done:
-            weights = weights * compute_sample_weight(self.class_weight, y)
-        elif isinstance(self.class_weight, Mapping):  # a batch may lack some of its classes
-            weights = weights * [self.class_weight.get(label, 1.0) for label in y]
-        self.classes_: Array = known
+        if until_done or self.class_weight is None:
+            by_class = compute_sample_weight(self.class_weight, y)
+        else:
+            by_class = _weights_of_batch(self.class_weight, known, y)
+        if by_class.min() < 0:
+            raise ValueError(f"class_weight cannot be negative, as in {self.class_weight!r}")
+        weights = checked_weights(checked_weights(sample_weight, x) * by_class, x)
         if is_new:
-            self._start(x, y, weights)
+            self._start(x, weights, len(known), losses.cross_entropy)
+            self.classes_: Array = known
         return self._train(x, np.searchsorted(known, y), weights, until_done)
-
-    def _add_head(self, hidden: Ensemble, y: Array) -> None:
-        logits = layers.dense(hidden, len(self.classes_), name="output")
-        losses.cross_entropy(logits, "y", sample_weight="sample_weight")
 
     def predict(self, X: ArrayLike) -> Array:
         """The likeliest of `classes_` for each example."""
@@ -133,13 +129,9 @@ class NetRegressor(RegressorMixin, NetEstimator):  # type: ignore[misc]
         )
         weights, columns = checked_weights(sample_weight, x), y.reshape(len(y), -1)
         if is_new:
-            self._start(x, columns, weights)
+            self._start(x, weights, columns.shape[1], losses.mse)
             self._target_shape = y.shape[1:]
         return self._train(x, columns, weights, until_done)
-
-    def _add_head(self, hidden: Ensemble, y: Array) -> None:
-        prediction = layers.dense(hidden, y.shape[1], name="output")
-        losses.mse(prediction, "y", sample_weight="sample_weight")
 
     def predict(self, X: ArrayLike) -> Array:
         """In the shape that `y` had."""
@@ -149,3 +141,12 @@ class NetRegressor(RegressorMixin, NetEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _weights_of_batch(class_weight: object, classes: Array, y: Array) -> Array:
+    """Unlike scikit-learn's own function, it allows for a batch that lacks some classes."""
+    if not isinstance(class_weight, Mapping):
+        raise ValueError("partial_fit sees only some examples, so class_weight must be a dict")
+    if set(classes) - set(class_weight) and set(class_weight) - set(classes):
+        raise ValueError(f"class_weight is for {list(class_weight)}, but the classes are {classes}")
+    return np.array([class_weight.get(label, 1.0) for label in y])
