@@ -88,3 +88,11 @@ def test_what_nir_cannot_describe_is_refused_by_name(layer):
     with pytest.raises(nl.NetError, match="cannot describe the ensemble 'cell'"):
         to_nir(model)
     assert "lif1" in to_nir(model, "lif1").nodes
+
+
+def test_a_slash_in_a_name_still_gives_a_file_that_opens(tmp_path):
+    model = model_of(lambda x: layers.lif(layers.dense(x, 3, name="a/b"), name="a_b"), 2)
+    nir.write(tmp_path / "model.nir", to_nir(model))
+    graph = nir.read(tmp_path / "model.nir")
+    assert np.array_equal(graph.nodes["a_b_"].weight, model.params["a/b.weight"].value)
+    assert {("x", "a_b_"), ("a_b_", "a_b")} <= set(map(tuple, graph.edges))

@@ -270,6 +270,8 @@ def test_a_refusal_leaves_the_old_file(tmp_path):
         to_onnx(model, path, "relu")
     with pytest.raises(ValueError, match="for sequence inputs"):
         to_onnx(model, path, lengths=True)
+    with pytest.raises(ValueError, match="at least one output"):
+        to_onnx(model, path, [])
     with pytest.raises(TypeError, match="only a Model"):
         to_onnx(nl.Net(), path)
     assert path.read_text() == "old"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from neuropil.language import Ensemble
@@ -33,7 +34,9 @@ def to_onnx(
     with needing_extra("onnx", "to_onnx"):
         from neuropil.export._onnx.file import write_onnx
 
-    write_onnx(engine, model.state_dict(), path, output_names(engine, output), lengths)
+    if not (names := output_names(engine, output)):
+        raise ValueError("an ONNX file needs at least one output")
+    write_onnx(engine, model.state_dict(), path, names, lengths)
 
 
 def to_nir(model: Model, output: str | Ensemble | None = None, *, dt: float = 1e-4) -> NIRGraph:
@@ -42,7 +45,7 @@ def to_nir(model: Model, output: str | Ensemble | None = None, *, dt: float = 1e
     An ensemble that NIR cannot describe raises `NetError`.
     """
     engine = _engine_of(model)
-    if not 0 < dt < float("inf"):
+    if not isinstance(dt, Real) or not 0 < dt < float("inf"):
         raise ValueError(f"dt must be a positive number of seconds, not {dt!r}")
     with needing_extra("nir", "to_nir"):
         from neuropil.export._nir import nir_graph

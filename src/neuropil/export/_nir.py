@@ -41,6 +41,10 @@ def nir_graph(net: TracedNet, weights: Mapping[str, Array], output: str, dt: flo
     if len(set(edges)) < len(edges):
         twice = next(source for source, sink in edges if edges.count((source, sink)) > 1)
         raise NetError(f"NIR has one edge between two nodes, so {twice!r} cannot be added twice")
+    # A NIR file is HDF5, which would take a slash in a name for a folder.
+    slashed = [name for name in graph.nodes if "/" in name]
+    new = {name: graph.extra(name.replace("/", "_"), graph.nodes.pop(name)) for name in slashed}
+    edges = [(new.get(source, source), new.get(sink, sink)) for source, sink in edges]
     # The types are set here, since NIR's own inference is wrong for groups and oblong kernels.
     return nir.NIRGraph(graph.nodes, edges, metadata={"dt": dt}, type_check=False)
 
