@@ -65,6 +65,22 @@ def test_a_failure_on_one_rank_ends_all_and_the_checkpoint_resumes(check, cause,
     assert_close(*(each.model.params["hidden.weight"].value for each in (resumed, alone)), 1e-5)
 
 
+@pytest.mark.parametrize("first", ["", "from mpi4py import MPI"], ids=["before MPI", "within MPI"])
+def test_a_failure_before_the_cluster_is_made_ends_all(first):
+    code = f"""
+import os
+from neuropil import parallel
+{first}
+if os.environ["PMI_RANK"] == "1":
+    raise OSError("the disk is " + "on fire")
+parallel.MPI()
+"""
+    done = mpiexec(2, "-c", code)
+    assert done.returncode != 0
+    assert "the disk is on fire" in done.stdout
+    assert "TIMED OUT" not in done.stdout
+
+
 def test_the_example(tmp_path):
     done = mpiexec(
         4, HERE.parents[1] / "examples" / "cluster_mpi.py", "--subgroups=2", cwd=tmp_path

@@ -4,6 +4,7 @@ from neuropil.parallel._all_reduce import AllReduce
 from neuropil.parallel._codec import threshold_decode, threshold_encode
 from neuropil.parallel._errors import WorkerError
 from neuropil.parallel._mpi import MPI
+from neuropil.parallel._mpi_abort import guard_start_up as _guard_start_up
 from neuropil.parallel._rounds import Averaging, Rounds
 from neuropil.parallel._sharing import Sharing
 from neuropil.parallel._spark import Spark
@@ -11,6 +12,7 @@ from neuropil.parallel._threads import Threads
 from neuropil.training.teams import STRATEGIES as _STRATEGIES
 
 _STRATEGIES.update(AllReduce=AllReduce, Averaging=Averaging, Rounds=Rounds, Sharing=Sharing)
+_guard_start_up()
 
 __all__ = [
     "MPI",

@@ -13,6 +13,7 @@ from neuropil.ir.tensor import Array
 from neuropil.model.checks import whole
 from neuropil.model.engine import Engine
 from neuropil.parallel._crew import CrewCluster
+from neuropil.parallel._mpi_abort import abort
 from neuropil.training.extras import needing_extra
 
 if TYPE_CHECKING:
@@ -27,8 +28,8 @@ class MPI(CrewCluster):
     """A worker for each rank of `comm`, by default the world. Every rank must make it.
 
     Each rank passes the same data, or with `sharded=True` its replica's own part, of any length.
-    With `subgroups=n`, every `n` ranks hold one replica, a subgroup each. From now on, an
-    exception that nothing catches on one rank ends all of them.
+    With `subgroups=n`, every `n` ranks hold one replica, a subgroup each. An exception that
+    nothing catches on one rank ends all of them.
     """
 
     def __init__(self, comm: Any = None, *, sharded: bool = False, subgroups: int = 1) -> None:
@@ -72,7 +73,7 @@ class MpiCrew:
         except BaseException:
             if entangled and self.size > 1:  # the others are inside a reduction, and cannot be told
                 traceback.print_exc()
-                self._link.abort()
+                abort()
             raise
 
     def gather(self, purpose: str, value: T) -> list[T]:

@@ -22,14 +22,13 @@ from mpi4py import MPI
 
 from neuropil.ir.tensor import Array
 from neuropil.parallel._errors import Failure, WorkerError
+from neuropil.parallel._mpi_abort import abort, abort_on_errors
 
 T = TypeVar("T")
 _EXITED = -1
 _BUSY_SECONDS, _NAP_SECONDS = 0.02, 0.0005
 _PATIENCE_SECONDS = 5.0
 """How long a failed rank waits for the others to hear of it, before it ends the job."""
-_OUTPUT_SECONDS = 0.3
-"""`mpiexec` drops what it has not yet passed on when a job is aborted."""
 _links: list[tuple[MPI.Intracomm, Link]] = []
 
 
@@ -43,25 +42,20 @@ def link_for(comm: Any) -> Link:
             return link
     link = Link(comm.Dup())
     if not _links and MPI.COMM_WORLD.size > 1:
+        abort_on_errors()
         _watch_exit(link)
     _links.append((comm, link))
     return link
 
 
 def _watch_exit(link: Link) -> None:
-    previous, process = sys.excepthook, os.getpid()
-
-    def abort_all(*error: Any) -> None:
-        previous(*error)
-        if os.getpid() == process:
-            link.abort()
+    process = os.getpid()
 
     def say_farewell() -> None:
         if os.getpid() == process and not MPI.Is_finalized():
             started = [each.start_headers(_EXITED, 0) for _, each in _links if not each.left]
             link.wait([request for request, *_ in started], naps=True)
 
-    sys.excepthook = abort_all
     atexit.register(say_farewell)
 
 
@@ -104,12 +98,6 @@ class Link:
             self._known_to_all = error
             self._exchange("", Failure.of(self.rank, error), _PATIENCE_SECONDS)
 
-    def abort(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(_OUTPUT_SECONDS)
-        MPI.COMM_WORLD.Abort(1)
-
     def start_sum(self, comm: MPI.Intracomm, buffer: Array) -> MPI.Request:
         return comm.Iallreduce(MPI.IN_PLACE, buffer, MPI.SUM)
 
@@ -135,7 +123,7 @@ class Link:
             waited = time.perf_counter() - start
             if waited > patience:
                 traceback.print_exception(self._known_to_all)
-                self.abort()
+                abort()
             if naps and waited > _BUSY_SECONDS:
                 time.sleep(_NAP_SECONDS)
             else:
@@ -158,6 +146,6 @@ class Link:
             self.wait([self.comm.Iallgatherv([own, MPI.BYTE], [joined, lengths, MPI.BYTE])])
         except KeyboardInterrupt:  # the call cannot be taken back, so no later one would match
             print(f"worker {self.rank} was interrupted", file=sys.stderr)
-            self.abort()
+            abort()
         parts = np.split(joined, np.cumsum(lengths)[:-1])
         return [pickle.loads(part.data) if part.size else None for part in parts], set(purposes)
