@@ -125,19 +125,19 @@ class _SplitTeam(_ExactTeam):
     def pause(self) -> None:
         if not self._is_behind_others:
             return
-        start, engine, own = perf_counter(), self.engine, set(self.own_parameters)
-        stored = engine.stored | self.updater.history
-        is_first = self.crew.ranks[0] < self.crew.subgroups
-        arrays = {key: kept.read() for key, kept in stored.items() if is_first and key[0] in own}
-        history = {key: kept.read() for key, kept in self.updater.history.items() if key[0] in own}
-        was_caught_up = not self._is_behind()
-        for part in self.crew.gather("joining the subgroups", arrays):
-            for (name, state), values in part.items():
+        start, crew, own = perf_counter(), self.crew, set(self.own_parameters)
+        stored, was_caught_up = self.engine.stored | self.updater.history, not self._is_behind()
+        listed = crew.gather("listing the subgroups", [key for key in stored if key[0] in own])
+        for part, keys in enumerate(listed[: crew.subgroups]):
+            for name, state in keys:  # one at a time, as sending makes several copies
+                sent = stored[name, state].read() if part in crew.ranks else None
+                values = crew.gather("joining the subgroups", sent)[part]
+                assert values is not None
                 if name not in own and state:
-                    history[name, state] = values
+                    self.updater.write_state((name, state), values)
                 elif name not in own:
-                    engine.regain(name, values)
-        self.updater.write_history(history)
+                    self.engine.regain(name, values)
+                del sent, values
         self._is_released = self._is_behind_others = False
         if was_caught_up:
             self.caught_up()

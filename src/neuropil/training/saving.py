@@ -130,5 +130,4 @@ def _restore_state(trainer: Trainer, key: str, values: Array) -> None:
     known = field in stored.initial_states(trainer.optimizer)
     if not known or values.shape != updater.engine.net.parameters[name].shape:
         raise ValueError(f"the array {key!r} fits no state of the optimizer")
-    updater.history[name, field] = updater.engine.device.allocate(name)
-    updater.history[name, field].write(values)
+    updater.write_state((name, field), values)

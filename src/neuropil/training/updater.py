@@ -129,15 +129,14 @@ class Updater:
     def write_history(self, arrays: Mapping[StoredKey, Array]) -> None:
         """What is not among them begins anew."""
         for key in self.history.keys() - arrays.keys():
-            shape, initial = (
-                self.engine.net.parameters[key[0]].shape,
-                initial_states(self.optimizer),
-            )
-            self.history[key].write(np.full(shape, initial[key[1]], self.engine.dtype))
+            self._reset_state(key)
         for key, values in arrays.items():
-            if key not in self.history:
-                self.history[key] = self.engine.device.allocate(key[0])
-            self.history[key].write(values)
+            self.write_state(key, values)
+
+    def write_state(self, key: StoredKey, values: Array) -> None:
+        if key not in self.history:
+            self.history[key] = self.engine.device.allocate(key[0])
+        self.history[key].write(values)
 
     def drop_stale_programs(self) -> None:
         """Lets go of programs that point into storage which the engine has released."""
@@ -224,13 +223,15 @@ class Updater:
                 continue
             for state in fields_in(rule):
                 if (name, state) not in self.history:
-                    storage = engine.device.allocate(name)
+                    self.history[name, state] = engine.device.allocate(name)
                     if initial[state]:
-                        shape = engine.net.parameters[name].shape
-                        storage.write(np.full(shape, initial[state], engine.dtype))
-                    self.history[name, state] = storage
+                        self._reset_state((name, state))
         compiled = engine.compile(request, row_class, engine.stored | self.history)
         return _Plan(compiled, tuple(name for name, _ in request.rules))
+
+    def _reset_state(self, key: StoredKey) -> None:
+        shape, initial = self.engine.net.parameters[key[0]].shape, initial_states(self.optimizer)
+        self.history[key].write(np.full(shape, initial[key[1]], self.engine.dtype))
 
     def _write_settings(self, plan: _Plan) -> None:
         executable, values = plan.compiled.executable, dict(setting_values(self.optimizer))
