@@ -180,6 +180,7 @@ def test_a_loss_leaves_an_output_that_the_user_chose():
         (lambda x: losses.mse(x, "y", weight=np.nan), "must be finite"),
         (lambda x: losses.huber(x, "y", delta=0), "must be positive"),
         (lambda x: losses.cross_entropy(x, "y", axis=1), "no axis 1"),
+        (lambda x: losses.mse(layers.dense(x, 1, name="y"), "y"), "'y' is the prediction"),
         (lambda x: losses.cross_entropy(x, "y", class_weights=[1, 2]), "needs 3 class_weights"),
         (lambda x: losses.cross_entropy(x, "y", class_weights=[1, -2, 1]), "at least 0"),
         (lambda x: losses.cross_entropy(x, x.net.add_input("y", (), classes=4)), "has 4 classes"),

@@ -79,6 +79,8 @@ def _given_or_added(
 ) -> Ensemble:
     net = prediction.net
     if isinstance(given, str):
+        if given == prediction.name:
+            raise fault(f"{given!r} is the prediction of {name!r}; give its input another name")
         if given in net.ensembles:
             return net.ensembles[given]
         return net.add_input(given, shape, sequence=prediction.sequence, classes=classes)

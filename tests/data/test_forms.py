@@ -86,7 +86,7 @@ def test_one_array_feeds_the_only_input_that_is_needed():
         ((X, Y, Y), "3 arrays"),
         ((X, Y[:7]), "'x' has 20, 'label' has 7"),
         ((X.T, Y), r"'x' needs the shape \(examples, 5\), but the data has \(5, 20\)"),
-        ((X, np.eye(3)[Y]), r"'label' needs the shape \(examples,\)"),
+        ((X, np.eye(3)[Y]), r"'label' needs the shape \(examples,\).*one-hot"),
         ((X[:0], Y[:0]), "no examples"),
         ((X, Y.astype(str)), "'label' needs an array of real numbers"),
         ((X * 1j, Y), "'x' needs an array of real numbers"),

@@ -213,9 +213,19 @@ def test_a_refused_connection_leaves_the_argument_free():
     assert nl.Model(net, device="reference").params["cell.w"].value.shape == (4,)
 
 
-@pytest.mark.parametrize("habit", [np.sum, np.tanh, lambda x: x @ x, lambda x: x.sum()])
+@pytest.mark.parametrize(
+    "habit",
+    [np.sum, np.tanh, lambda x: x @ x, lambda x: x.sum(), lambda x: np.where(x[0] > 0, 1, 0)],
+)
 def test_treating_a_value_as_an_array_points_to_ops(habit):
     net = nl.Net()
     cell(net.add_input("x", 4), Formula(habit))
     with pytest.raises(nl.NetError, match=r"ensemble 'cell'.*use ops"):
+        nl.Model(net)
+
+
+def test_a_field_that_is_no_attribute_is_pointed_out():
+    net, fields = nl.Net(), [nl.param(1.0)]
+    layers.apply(lambda x: fields[0] * x, net.add_input("x", 4))
+    with pytest.raises(nl.NetError, match="must be an attribute of the neuron"):
         nl.Model(net)

@@ -110,3 +110,9 @@ def test_a_bad_argument_is_named_with_the_users_line(build, message):
         build(net.add_input("x", (4, 5, 5)))
     assert f"{__file__}:{build.__code__.co_firstlineno}" in str(caught.value)
     assert set(net.ensembles) <= {"x", "other"}
+
+
+def test_a_count_of_channels_in_the_place_of_eps_is_pointed_out():
+    with pytest.warns(UserWarning, match="eps=4: batch_norm takes no count") as caught:
+        layers.batch_norm(nl.Net().add_input("x", (4, 5, 5)), 4)
+    assert caught[0].filename == __file__

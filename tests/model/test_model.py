@@ -217,6 +217,7 @@ def test_a_net_too_large_for_memory_is_refused_with_its_size():
         (lambda m: m.predict(labelled(), phase="eval"), ValueError, "'train' or 'test'"),
         (lambda m: m.predict(labelled(), batch_size=0), ValueError, "batch_size"),
         (lambda m: m.predict(iter([labelled()])), nl.DataError, "not an iterable of batches"),
+        (lambda m: m.gradients(*labelled()), ValueError, r"not ndarray.*as in \(x, y\)"),
         (lambda m: m.gradients(labelled(), "label"), ValueError, "no gradient"),
         (lambda m: m.freeze("hidden"), ValueError, "no parameter matches the pattern 'hidden'"),
         (lambda m: setattr(m.params["hidden.bias"], "lr_scale", -1), ValueError, "lr_scale"),

@@ -205,3 +205,21 @@ def test_the_sign_of_zero_is_zero():
 def test_a_bad_setting_is_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.filterwarnings("error")
+def test_assigning_another_frameworks_setting_is_pointed_out():
+    optim.AdamW().weight_decay = 0.1
+    with pytest.warns(UserWarning, match="called l2"):
+        optim.Adam().weight_decay = 0.1
+    with pytest.warns(UserWarning, match="called lr"):
+        optim.Adam().learning_rate = 0.1
+
+
+def test_numpy_in_an_update_points_to_ops():
+    class Habit(optim.Optimizer):
+        def update(self, weight, gradient):
+            return weight - self.lr * np.sign(gradient)
+
+    with pytest.raises(nl.NetError, match=r"Habit\.update.*use ops"):
+        nl.Trainer(nl.Model(classifier()), Habit()).step(labelled())

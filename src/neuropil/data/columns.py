@@ -67,7 +67,9 @@ def make_column(value: object, ensemble: TracedEnsemble) -> Column:
     leading = 1 + ensemble.sequence
     if len(array.shape) < leading or not fits(array.shape[leading:], ensemble.shape):
         wanted = _shape_text(["examples", "steps"][:leading], ensemble)
-        raise DataError(f"{label} needs the shape {wanted}, but the data has {array.shape}")
+        is_one_hot = array.shape[leading:] == (*ensemble.shape, ensemble.classes)
+        hint = "; it takes class numbers, which argmax(-1) gives from one-hot rows" * is_one_hot
+        raise DataError(f"{label} needs the shape {wanted}, but the data has {array.shape}{hint}")
     if ensemble.sequence and array.shape[1] == 0:
         raise DataError(f"{label} has empty sequences, from row 0: each needs at least one step")
     shape = (*array.shape[:leading], *ensemble.shape)

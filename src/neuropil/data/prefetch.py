@@ -12,6 +12,7 @@ from neuropil.data.columns import Streamed
 from neuropil.data.order import Shuffle, Window, windows
 from neuropil.ir.tensor import Array
 from neuropil.memory import Workspace
+from neuropil.memory.allocators import ALIGNMENT
 
 BLOCK_BYTES = 256 << 10
 """Large enough for a disk to read at speed."""
@@ -20,7 +21,6 @@ WINDOW_BYTES = 16 << 20
 LEAST_BLOCKS = 8
 """In a window, however large a file's chunks make them."""
 LARGEST_BLOCK_BYTES = 8 << 20
-_ALIGNMENT = 64
 
 Group = tuple[Array, dict[str, Array]]
 """Row numbers, and those rows of some columns."""
@@ -37,7 +37,7 @@ def prefetched(
     block_rows = _block_rows(max(columns.values(), key=lambda c: prod(c.shape[1:])), row_bytes)
     wanted_rows = max(WINDOW_BYTES // row_bytes, LEAST_BLOCKS * block_rows)
     window_rows = max(wanted_rows // batch_size, 1) * batch_size
-    slot_bytes = min(window_rows, count) * row_bytes + _ALIGNMENT * len(columns)
+    slot_bytes = min(window_rows, count) * row_bytes + ALIGNMENT * len(columns)
     ring = Workspace(
         "batches", initial_size=slot_bytes, overallocation=0, learning="none", spill="fail", ring=2
     )

@@ -94,7 +94,9 @@ def check_size(shape: tuple[int, ...], what: str, origin: str | None = None) -> 
 def checked_axis(axis: object, rank: int, what: str) -> int:
     """The axis counted from the front."""
     if not isinstance(axis, Integral) or isinstance(axis, bool) or not -rank <= int(axis) < rank:
-        raise fault(f"{what}: there is no axis {axis!r} among {rank}")
+        raise fault(
+            f"{what}: there is no axis {axis!r} among {rank}; axes are those of one example"
+        )
     return int(axis) % rank
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from neuropil.errors import NetError
@@ -29,19 +30,29 @@ def trace_forward(
     for name, argument in definition.arguments.items():
         if name not in windows and argument.default is argument.empty:
             raise fault(f"no connection feeds the argument {name!r} of {what}", ensemble._origin)
+    with _pointing_to_ops(what, ensemble._origin):
+        try:
+            with Recording(len(ensemble.shape)).active() as recording:
+                return _record_forward(recording, definition, windows)
+        except NetError as error:
+            located = NetError(f"in {what}, added at {ensemble._origin}: {error}")
+            raise located.with_traceback(error.__traceback__) from None
+
+
+@contextmanager
+def _pointing_to_ops(what: str, origin: str | None) -> Iterator[None]:
     try:
-        with Recording(len(ensemble.shape)).active() as recording:
-            return _record_forward(recording, definition, windows)
-    except NetError as error:
-        located = NetError(f"in {what}, added at {ensemble._origin}: {error}")
-        raise located.with_traceback(error.__traceback__) from None
-    except (TypeError, AttributeError) as error:
-        if not re.search(r"\bValue\b", str(error)):
+        yield
+    except NetError:
+        raise
+    except (TypeError, AttributeError, ValueError) as error:
+        # NumPy, as it tries to make an array of a value, puts its own error in place of ours.
+        if not re.search(r"\bValue\b", str(error)) and not isinstance(error.__cause__, NetError):
             raise
         raise fault(
             f"in {what}: a value is no array, so NumPy's and PyTorch's functions, methods and @ "
             f"do not work on it; use ops, as in ops.sum(a * b) ({error})",
-            ensemble._origin,
+            origin,
         ) from error
 
 
@@ -114,7 +125,8 @@ def trace_rule(
     optimizer: _Optimizer, rule: Callable[[_Optimizer, _Lookup, _Lookup], Operand]
 ) -> TracedFunction:
     """Record `rule(copy of optimizer, inputs, setting)`, which returns the next weight."""
-    with Recording(None).active() as recording:
+    update, what = getattr(optimizer, "update", rule), f"{type(optimizer).__name__}.update"
+    with _pointing_to_ops(what, _line_of(update)), Recording(None).active() as recording:
         before = {name: recording.add(Node("field", value=name)) for name in states_of(optimizer)}
         stand_in = copy.copy(optimizer)
         vars(stand_in).update(before)
@@ -123,7 +135,7 @@ def trace_rule(
             lambda name: recording.add(Node("input", value=name)),
             lambda name: recording.add(Node("setting", value=name)),
         )
-        result = _result(returned, getattr(optimizer, "update", rule))
+        result = _result(returned, update)
         assignments = tuple(
             (name, as_value(getattr(stand_in, name))._position)
             for name in before

@@ -19,16 +19,12 @@ from neuropil.ir.verify_traced import verify_net
 from neuropil.language.checks import fault
 from neuropil.language.definition import Definition
 from neuropil.language.ensemble import Connection, Ensemble
-from neuropil.language.functions import states_of, trace_forward, trace_rule
+from neuropil.language.functions import trace_forward
 from neuropil.language.net import Net
 from neuropil.language.parameters import BoundField, bound_fields, neuron_labels
 
-__all__ = ["states_of", "trace_net", "trace_rule"]
-
 
 def trace_net(net: Net) -> TracedNet:
-    if not isinstance(net, Net):
-        raise fault(f"expected an nl.Net, not {type(net).__name__}")
     output = net.output.name
     ensembles: dict[str, TracedEnsemble] = {}
     parameters: dict[str, TracedParameter] = {}

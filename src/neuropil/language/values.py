@@ -72,6 +72,8 @@ def as_value(operand: object) -> Value:
     hint = ""
     if isinstance(operand, np.ndarray):
         hint = "; hold a fixed array in nl.param(array, trainable=False)"
+    elif type(operand).__name__ == "Field":
+        hint = "; a field must be an attribute of the neuron itself, and not in a list or the like"
     raise fault(f"expected a number or a window, not {type(operand).__name__}{hint}")
 
 

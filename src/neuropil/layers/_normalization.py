@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 from neuropil.language import Ensemble, Neuron, Value, one_to_one, ops, param, statistic
 from neuropil.language.checks import Shape, checked_axes, fault, finite_number, whole_number
 from neuropil.layers._building import Function, across, check_has_axes, layer_name
@@ -63,6 +65,10 @@ def batch_norm(
         finite_number(eps, f"eps of {name!r}", low=0),
         finite_number(momentum, f"momentum of {name!r}", low=0, high=1),
     )
+    if eps == x.shape[0]:  # PyTorch has the count of channels in this place
+        warnings.warn(
+            f"{name!r} has eps={eps}: batch_norm takes no count of channels", stacklevel=2
+        )
     result = x.net.add_ensemble(name, neuron, x.shape, share=range(1, len(x.shape)), params=params)
     x.net.add_connections(x, result, one_to_one)
     return result

@@ -112,7 +112,12 @@ def _known_names(given: Names, known: Mapping[str, object], kind: str) -> tuple[
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     names = [item.name if isinstance(item, Ensemble) else item for item in items]
     for name in names:
-        if not isinstance(name, str) or name not in known:
+        if not isinstance(name, str):
+            raise ValueError(
+                f"expected names, not {type(given).__name__}; "
+                "several arrays go together in the first argument, as in (x, y)"
+            )
+        if name not in known:
             raise ValueError(f"the net has no {kind} {name!r}; {suggestion(name, known)}")
     return tuple(dict.fromkeys(names))
 

@@ -6,10 +6,14 @@ spends at most one division and one square root on a weight.
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, ClassVar, TypedDict, Unpack
 
 from neuropil.language import ops, state
 from neuropil.optim.optimizer import SHARED_SETTINGS, Optimizer, Range, Setting, Value
+
+_OUR_NAMES = {"learning_rate": "lr", "weight_decay": "l2"}
+"""For settings that other frameworks call otherwise."""
 
 
 class _Shared(TypedDict, total=False):
@@ -26,14 +30,23 @@ class _BuiltIn(Optimizer):
     def _start(self, lr: Setting, shared: _Shared, **own: Any) -> None:
         for name in shared:
             if name not in SHARED_SETTINGS:
-                hint = ": PyTorch's is called l2 here" if name == "weight_decay" else ""
-                raise TypeError(f"{type(self).__name__} has no setting {name!r}{hint}")
+                raise TypeError(self._no_setting(name))
         Optimizer.__init__(self, lr, **shared)
         self._setting_names += tuple(own)
         for name, value in own.items():
             if isinstance(value, (tuple, list)) and name != "betas":
                 raise TypeError(f"{name} must be a number or from optim.schedules, not {value!r}")
             setattr(self, name, value)
+
+    def _no_setting(self, name: str) -> str:
+        hint = f": it is called {_OUR_NAMES[name]} here" if name in _OUR_NAMES else ""
+        return f"{type(self).__name__} has no setting {name!r}{hint}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_foreign = name in _OUR_NAMES and name not in self._setting_names
+        if is_foreign and type(self) in BUILT_IN.values():  # a subclass's rule may read it
+            warnings.warn(self._no_setting(name), stacklevel=2)
+        super().__setattr__(name, value)
 
 
 class SGD(_BuiltIn):

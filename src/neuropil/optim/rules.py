@@ -12,7 +12,7 @@ from typing import Any
 
 from neuropil.ir.traced import Node, TracedFunction
 from neuropil.language import ops
-from neuropil.language.tracing import trace_rule
+from neuropil.language.functions import trace_rule
 from neuropil.optim.optimizer import Optimizer, Setting, Value
 
 PER_PARAMETER = ("lr_scale", "decay_scale", "gradient_clip", "missed")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from neuropil.ir.traced import TracedFunction
-from neuropil.language.tracing import states_of
+from neuropil.language.functions import states_of
 from neuropil.optim import schedules
 from neuropil.optim.algorithms import BUILT_IN
 from neuropil.optim.optimizer import Optimizer
@@ -32,11 +32,9 @@ def describe(optimizer: Optimizer) -> tuple[dict[str, Any], TracedFunction | Non
         name = optimizer._stored.name
     settings = {key: _encode(getattr(optimizer, key)) for key in optimizer._setting_names}
     description = {"name": name, "settings": settings}
-    for kind in BUILT_IN.values():
-        if type(optimizer) is kind:
-            return description | {
-                "options": {k: getattr(optimizer, k) for k in kind._options}
-            }, None
+    if type(optimizer) in BUILT_IN.values():
+        options = {key: getattr(optimizer, key) for key in BUILT_IN[name]._options}
+        return description | {"options": options}, None
     return description | {"states": initial_states(optimizer)}, trace_update(optimizer)
 
 
