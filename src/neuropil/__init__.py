@@ -1,9 +1,9 @@
 """Write what one neuron does and how ensembles are wired; train the whole as native code."""
 
 import sys as _sys
+import typing as _typing
 from functools import partial as _partial
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from neuropil import memory
 from neuropil.errors import DataError, DivergenceError, NetError, SnapshotError
@@ -26,7 +26,7 @@ from neuropil.memory.devices import DEVICE_MEMORIES as _DEVICE_MEMORIES
 from neuropil.training import callbacks
 from neuropil.training.teams import STRATEGIES as _STRATEGIES
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from neuropil import export as export
     from neuropil import layers, losses, optim, parallel
     from neuropil import sklearn as sklearn
