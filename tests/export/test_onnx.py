@@ -1,5 +1,5 @@
-import importlib.util
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -217,16 +217,24 @@ def test_a_users_convolution_is_a_conv(shape, mapping, tmp_path):
 
 
 def test_resnet18(tmp_path):
-    path = Path(__file__).parents[2] / "examples" / "resnet18.py"
-    example = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_", path))
-    example.__spec__.loader.exec_module(example)
-    net = nl.Net()
-    L.dense(example.features(net.add_input("x", (3, 33, 33))), 10)
+    """The example's net gives PyTorch's logits, here and in ONNX Runtime."""
+    example, net = runpy.run_path(str(Path(__file__).parents[2] / "examples/resnet18.py")), nl.Net()
+    L.dense(example["features"](net.add_input("x", (3, 33, 33))), 1000, name="fc")
     model, x = nl.Model(net, device="reference"), normal(1, 3, 33, 33)
+    assert "11,689,512 parameters" in model.summary()
+    weights, random = model.state_dict(), np.random.default_rng(0)
+    for values in weights.values():
+        if values.ndim == 1:  # or all batch norms would be alike
+            values += random.uniform(0, 0.5, len(values))
+        else:  # or the image would fade away with depth
+            values *= 2
+    model.load_state_dict(weights)
+    logits = model.predict(x)
+    assert_same(logits, example["torch_logits"](weights, x))
     exported = Exported(model, tmp_path)
     assert exported.operators.count("Conv") == 20
     assert "Gather" not in exported.operators
-    assert_same(exported(x=x), model.predict(x))
+    assert_same(exported(x=x), logits)
 
 
 def test_a_trained_and_loaded_model_needs_no_labels_but_its_loss_does(tmp_path):
