@@ -36,7 +36,7 @@ def test_a_limit_sends_the_largest():
     assert decoded(encode(residual, 1.0, limit=100), 1000).sum() == 100
     assert residual.sum() == 900
     residual = np.float32([2, -9, 3, 5])
-    assert decoded(encode(residual, 1.0, limit=2), 4).tolist() == [0, -1, 0, 1]
+    assert decoded(encode(residual, 1.0, limit=2.0), 4).tolist() == [0, -1, 0, 1]
     assert message_count(encode(residual, 1.0, limit=0)) == 0
 
 

@@ -207,7 +207,8 @@ class CrewTeam:
     def _whole_carry(self, outcomes: list[Outcome]) -> dict[Port, Array]:
         """Every process keeps all rows, so that a snapshot resumes on any count of workers."""
         gathered = self.crew.gather("carrying state", [outcome.carry for outcome in outcomes])
-        carries, whole = [carry for each in gathered for carry in each], {}
+        carries = [carry for each in gathered for carry in each]
+        whole: dict[Port, Array] = {}
         for part in range(self.crew.subgroups):
             whole |= joined_carry(carries[part :: self.crew.subgroups])
         return whole

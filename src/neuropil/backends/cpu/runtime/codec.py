@@ -131,6 +131,7 @@ def encode(
         raise ValueError(f"limit must be 0 or more, not {limit}")
     length, passes = residual.size, _Passes(residual, threshold, threads)
     longest = _longest_list(length)
+    limit = int(limit) if limit is not None and limit < length else None
     codes = passes.find_large(enough=longest + 1 if limit is None else length)
     is_cut = limit is not None and len(codes) > limit
     if limit is not None and is_cut:
