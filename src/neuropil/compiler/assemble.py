@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from neuropil.compiler.differentiate import differentiate
 from neuropil.compiler.expand import Expansion
 from neuropil.compiler.simplify import gather_before_sums, take_maxima_first
 from neuropil.compiler.split import IndexCheck, ordered_axes
+from neuropil.compiler.statistics import next_statistics
 from neuropil.compiler.update import next_value_of, norm_equations, update_equation
 from neuropil.errors import NetError
 from neuropil.ir.arithmetic import (
@@ -41,7 +40,7 @@ def assemble(net: TracedNet, request: Request) -> Program:
     trains = bool(request.rules) and not request.given_gradients
     loss = _loss(expansion) if request.loss or request.gradients or trains else None
     wanted = {name: _differentiable(expansion, name) for name in request.gradients}
-    statistics = _next_statistics(expansion)
+    statistics = next_statistics(expansion)
     expansion.define_all([*outputs.values(), *wanted.values(), *statistics.values()])
     equations = take_maxima_first(expansion.splitter.equations, wanted.values())
     equations = gather_before_sums(equations)
@@ -56,12 +55,7 @@ def assemble(net: TracedNet, request: Request) -> Program:
             gradients[weight] = expansion.input(Port("gradient", name), weight.shape)
             gradients[weight].like = weight
     outputs.update({Port("gradient", name): gradients[tensor] for name, tensor in wanted.items()})
-    summing, norm = norm_equations(
-        {gradients[weight]: expansion.subgroup_of(name) for name, weight in weights.items()}
-    )
-    equations += summing
-    for name, rule in request.rules:
-        equations.append(update_equation(expansion, name, rule, gradients[weights[name]], norm))
+    equations += _updates(expansion, gradients)
     for stored, value in statistics.items():
         axes = axes_of(stored.shape)
         equations.append(
@@ -70,7 +64,7 @@ def assemble(net: TracedNet, request: Request) -> Program:
             )
         )
 
-    if loss and (weights or statistics):
+    if loss and (weights or request.statistics):
         equations.append(Equation((), (flag(Fault.LOSS, logical_not(is_finite(load(loss)))),)))
     for number, check in enumerate(dict.fromkeys(expansion.splitter.checks)):
         equations.append(_check_equation(expansion, number, check))
@@ -140,18 +134,15 @@ def _differentiable(expansion: Expansion, name: str) -> Tensor:
     return tensor
 
 
-def _next_statistics(expansion: Expansion) -> dict[Tensor, Tensor]:
-    """For each statistic to commit, its next value."""
-    values = {}
-    for ensemble in expansion.net.ensembles.values():
-        for field in ensemble.fields:
-            if field.parameter in expansion.request.statistics:
-                stored = expansion.parameter(field.parameter)
-                value = partial(expansion.expander(ensemble).next_statistic, field)
-                values[stored] = expansion.later(
-                    f"{stored.name}:next", stored.shape, value, ensemble.name
-                )
-    return values
+def _updates(expansion: Expansion, gradients: dict[Tensor, Tensor]) -> list[Equation]:
+    """With the gradients' norm, if a rule reads it."""
+    rules, norm = expansion.request.rules, Tensor("gradient norm", ())
+    own = {name: gradients[expansion.parameter(name)] for name, _ in rules}
+    updates = [update_equation(expansion, name, rule, own[name], norm) for name, rule in rules]
+    if not any(norm in update.reads for update in updates):
+        return updates
+    subgroups = {gradient: expansion.subgroup_of(name) for name, gradient in own.items()}
+    return norm_equations(norm, subgroups) + updates
 
 
 def _check_equation(expansion: Expansion, number: int, check: IndexCheck) -> Equation:

@@ -28,7 +28,7 @@ Flow = tuple[Expression, Expression]
 a NaN in a branch that was not taken."""
 
 
-def _differentiable_arguments(current: Expression) -> tuple[Expression, ...]:
+def differentiable_arguments(current: Expression) -> tuple[Expression, ...]:
     if (
         current.op in ("load", "stop_gradient", "sign", "to_float")
         or current.kind is not Kind.FLOAT
@@ -41,7 +41,7 @@ def differentiable_loads(root: Expression) -> list[Expression]:
     reached = {root}
     for current in reversed(walk([root])):
         if current in reached:
-            reached.update(_differentiable_arguments(current))
+            reached.update(differentiable_arguments(current))
     return [n for n in walk([root]) if n in reached and n.op == "load" and n.kind is Kind.FLOAT]
 
 
@@ -117,7 +117,7 @@ def flows_to_loads(
     nodes = walk([root])
     moving: set[Expression] = set()
     for current in nodes:
-        arguments = _differentiable_arguments(current)
+        arguments = differentiable_arguments(current)
         if (current.op == "load" and current.value in active) or not moving.isdisjoint(arguments):
             moving.add(current)
     flows = {root: gradient}

@@ -23,10 +23,10 @@ from neuropil.ir.arithmetic import (
     where,
 )
 from neuropil.ir.equations import Equation, Mode, Store, define
-from neuropil.ir.expression import ONE, TRUE, Expression, axes_of, load, walk
+from neuropil.ir.expression import ONE, STEP, TRUE, Expression, axes_of, load, walk
 from neuropil.ir.graphs import reachable
 from neuropil.ir.indexing import all_of, same_index
-from neuropil.ir.tensor import Size, Tensor
+from neuropil.ir.tensor import Kind, Size, Tensor
 
 _SCALING = frozenset({"multiply", "divide"})
 _UNBOUNDED = frozenset({"divide", "exp", "log", "log1p", "sqrt", "power"})
@@ -90,8 +90,12 @@ class _Backward:
         if store.value.op == "max":
             chosen = same_index(position_in(store.value.value), equation.stores[1].element)
         for read, (condition, value) in flows_to_loads(body, (chosen, incoming), self.gradients):
-            # A gradient of zero must stay zero where the body is not finite.
-            if _contains(value, _SCALING if equation.conditional else _UNBOUNDED):
+            # A gradient of zero must stay zero where the body is not finite. After a sequence's
+            # end, a condition may choose a term that no real step does.
+            may_go_unused = equation.conditional or any(
+                found.kind is Kind.BOOL and STEP in found.axes for found in walk([condition, value])
+            )
+            if _contains(value, _SCALING if may_go_unused else _UNBOUNDED):
                 value = where(logical_not(is_zero(incoming)), value)
             self.send(read, equation, all_of([guard, condition]), value)
 

@@ -17,7 +17,6 @@ from neuropil.ir import indexing
 from neuropil.ir.arithmetic import (
     apply,
     divide,
-    less,
     mix,
     multiply,
     negate,
@@ -66,17 +65,21 @@ class EnsembleExpander(FunctionExpander):
             self.values[assigned[field]] if field in assigned else self._field(self.fields[field])
         )
 
-    def next_statistic(self, field: TracedField) -> Expression:
-        """Over the parameter's axes: the mean of what the neurons that share it assigned."""
+    def agreed_statistic(self, field: TracedField) -> Expression | None:
+        """Over the parameter's axes: what is assigned, if all that share it assign the same."""
         value = to_float(self.next_value(field.name))
+        index = self._neuron_index(field.shared_axes, field.labels)
+        if field.labels is not None or not value.axes <= set(index):
+            return None
+        shape = self.expansion.net.parameters[cast(str, field.parameter)].shape
+        return substitute(value, dict(zip(index, axes_of(shape), strict=True)))
+
+    def statistic_totals(self, field: TracedField) -> list[Expression]:
+        """Over the parameter's axes: the sum of what is assigned, and the count of its terms."""
         shape = self.expansion.net.parameters[cast(str, field.parameter)].shape
         index = self._neuron_index(field.shared_axes, field.labels)
-        if value.axes <= set(index):
-            return substitute(value, dict(zip(index, axes_of(shape), strict=True)))
-        old = load(self.expansion.parameter(cast(str, field.parameter)), axes_of(shape))
-        count = load(self._batch_sum(ONE, index, shape), axes_of(shape))
-        summed = load(self._batch_sum(value, index, shape), axes_of(shape))
-        return where(less(0.0, count), divide(summed, count), old)
+        terms = to_float(self.next_value(field.name)), ONE
+        return [load(self._batch_sum(term, index, shape), axes_of(shape)) for term in terms]
 
     def window_axis(self, extent: int | str) -> WindowAxis:
         if isinstance(extent, int):

@@ -142,11 +142,20 @@ class FunctionExpander:
                 highest = arithmetic.largest(axes, arithmetic.negate(body), guard)
                 return where(has_any, arithmetic.negate(highest))
             case "argmax":
-                return to_float(arithmetic.first_largest(axes, body, guard))
+                return self._own_position(arithmetic.first_largest(axes, body, guard), shape)
         highest = arithmetic.largest(axes, body, guard)
         shift = apply("stop_gradient", where(arithmetic.less(apply("abs", highest), inf), highest))
         terms = arithmetic.total(axes, apply("exp", arithmetic.subtract(body, shift)), guard)
         return where(has_any, arithmetic.add(shift, apply("log", terms)))
+
+    def _own_position(self, position: Expression, shape: WindowShape) -> Expression:
+        """A flat position that counts this neuron's own edges at each step, and not the most."""
+        last = self.window_axis(shape[-1])
+        if len(shape) == 1 or last.count is size(last.extent):
+            return to_float(position)
+        step, edge = indexing.unflatten(position, [1, cast(int, last.extent)])
+        earlier = arithmetic.multiply(to_float(step), to_float(last.count))
+        return arithmetic.add(earlier, to_float(edge))
 
     def _take(
         self,

@@ -9,22 +9,27 @@ Each part gets only the axes that it varies along, so what neurons have in commo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from neuropil.compiler.derivatives import differentiable_arguments
 from neuropil.ir.arithmetic import (
     either,
     first_largest,
     largest,
+    less,
     logical_not,
     outermost,
+    rebuild,
     rewrite,
     substitute,
+    total,
     where,
 )
 from neuropil.ir.equations import Equation, Store, define
 from neuropil.ir.expression import (
     FALSE,
+    ONE,
     REDUCTIONS,
     ROW,
     STEP,
@@ -57,11 +62,15 @@ def ordered_axes(axes: Collection[Expression]) -> tuple[Expression, ...]:
     )
 
 
-def _conditions_of_use(root: Expression) -> dict[Expression, Expression]:
-    """For each node, the condition under which its value reaches `root`."""
-    used = {root: TRUE}
-    for current in reversed(walk([root])):
+def _conditions_of_use(
+    nodes: Sequence[Expression], followed: Callable[[Expression], Sequence[Expression]]
+) -> dict[Expression, Expression]:
+    """The condition under which each node reaches the last, by way of the `followed` arguments."""
+    used = {nodes[-1]: TRUE}
+    for current in filter(used.__contains__, reversed(nodes)):
         for position, argument in enumerate(current.arguments):
+            if argument not in followed(current):
+                continue
             branch = TRUE
             if position and (current.op == "where" or current.op in REDUCTIONS):
                 branch = current.arguments[0]
@@ -85,26 +94,42 @@ class Splitter:
     ) -> None:
         """After its end a sequence is zero, so that sums over steps need no mask."""
         real = self.real_step() if STEP in axes else TRUE
-        used = _conditions_of_use(value)
-        conditional = any(used[found] is not TRUE for found in used if found.op in REDUCTIONS)
-
-        def separate(found: Expression) -> Expression:
+        nodes = walk([value])
+        # A sum that only a condition always reads, such as `isnan`, may still be in a branch.
+        flows = _conditions_of_use(nodes, differentiable_arguments)
+        parts: dict[Expression, Expression] = {}
+        for found in nodes:
+            part = rebuild(found, tuple([parts[argument] for argument in found.arguments]))
             if found.op == "checked":
-                return found.arguments[0]
-            return self._reduction(found, owner, conditional) if found.op in REDUCTIONS else found
-
-        for found, condition in used.items():
-            if found.op == "checked":
-                is_bad = all_of([real, condition, found.arguments[1]])
-                self.checks.append(
-                    IndexCheck(owner, *rewrite([is_bad, found.arguments[2]], separate))
-                )
-        (value,) = rewrite([value], separate)
+                part = part.arguments[0]
+            elif found.op in REDUCTIONS:
+                part = self._reduction(part, owner, flows.get(found) is not TRUE)
+            parts[found] = part
+        if checked := [found for found in nodes if found.op == "checked"]:
+            used = _conditions_of_use(nodes, lambda found: found.arguments)
+            for found in checked:
+                is_used, is_bad, index = rewrite([used[found], *found.arguments[1:]], None, parts)
+                is_bad = all_of([real, self._in_any_element(is_used, axes, owner), is_bad])
+                self.checks.append(IndexCheck(owner, is_bad, index))
+        value = parts[value]
         if tensor.has_rows:
             value = self._hoist(
                 value, owner, lambda part: ROW not in part.axes and _is_costly(part)
             )
         self.equations.append(define(tensor, axes, where(real, value), self.subgroups.get(owner)))
+
+    def _in_any_element(
+        self, condition: Expression, axes: tuple[Expression, ...], owner: str
+    ) -> Expression:
+        """Whether `condition` holds anywhere in the windows that it varies along."""
+        windows = sorted(condition.axes - {ROW, STEP, *axes}, key=lambda found: found.digest)
+        if not windows:
+            return condition
+        (count,) = rewrite(
+            [total(windows, where(condition, ONE))],
+            lambda found: self._reduction(found, owner, True) if found.op == "sum" else found,
+        )
+        return less(0.0, count)
 
     def _reduction(self, found: Expression, owner: str, conditional: bool) -> Expression:
         if found in self._parts:

@@ -37,7 +37,7 @@ def next_value_of(stored: Tensor) -> Tensor:
     return Tensor(stored.name, stored.shape, like=stored, overwrites=stored)
 
 
-def norm_equations(gradients: Mapping[Tensor, int | None]) -> tuple[list[Equation], Tensor]:
+def norm_equations(norm: Tensor, gradients: Mapping[Tensor, int | None]) -> list[Equation]:
     """The length of all the gradients together, each of which is in some subgroup."""
     equations, squares = [], []
     for gradient, subgroup in gradients.items():
@@ -46,8 +46,7 @@ def norm_equations(gradients: Mapping[Tensor, int | None]) -> tuple[list[Equatio
         axes = tuple(axis for axis in axes_of(gradient.shape) if axis.high)
         equations.append(define(square, (), total(axes, multiply(element, element)), subgroup))
         squares.append(load(square))
-    norm = Tensor("gradient norm", ())
-    return [*equations, define(norm, (), apply("sqrt", add(*squares)))], norm
+    return [*equations, define(norm, (), apply("sqrt", add(*squares)))]
 
 
 def update_equation(
