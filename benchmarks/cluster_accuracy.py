@@ -52,6 +52,7 @@ def main():
                 trainer.fit(train, epochs=options.epochs, progress=False)
                 scores.append(100 * trainer.model.test(test)["accuracy"])
                 ratios.append(trainer.stats.dense_bytes / trainer.stats.bytes_sent)
+                print(f"  seed {seed}: {scores[-1]:.2f}%", flush=True)  # minutes each on Spark
             each = " ".join(f"{score:.2f}" for score in scores)
             print(
                 f"{name} on {cluster}: {mean(scores):.2f}% ({each}); "

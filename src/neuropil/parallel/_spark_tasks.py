@@ -6,10 +6,11 @@ task reads all of its input, or else Spark would not use its process again.
 
 from __future__ import annotations
 
+import gc
 import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -168,9 +169,16 @@ def _worker(
     return RoundWorker(0, _engine(blueprint), SGD(), rows, time_steps)
 
 
+@cache
+def _spare_modules_from_collection() -> None:
+    """Spark collects garbage after each task, which else takes longer than a small round's work."""
+    gc.freeze()
+
+
 def _engine(blueprint: Blueprint) -> Engine:
     from pyspark import TaskContext
 
+    _spare_modules_from_collection()
     context = TaskContext.get()
     threads = 1 if context is None else int(context.cpus())
     dtype = np.dtype(blueprint.dtype)
