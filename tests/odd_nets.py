@@ -247,6 +247,8 @@ def odd_net(seed):
 
     rows = pick(random, [1, 2, 4, 9, 17, 37])
     lengths = random.integers(1, pick(random, [2, 5, 5, 7]), size=rows)
+    if rows <= 4:  # more steps than rows, to show a loop that takes one count for the other
+        lengths[0] += rows
     batch = {}
     for name, source in net.ensembles.items():
         if source not in made:
