@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 
 from neuropil.compiler.functions import Functions
 from neuropil.compiler.kernel import Kernel
@@ -60,7 +61,7 @@ class Unroller:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self._layouts = kernel.plan.layouts
+        self._terms = cache(lambda tensor, *part: kernel.plan.layouts[tensor].address_terms(*part))
         self._orders: dict[tuple[Expression, ...], list[Expression]] = {}
         self._made: dict[tuple[Expression, tuple[Expression, ...]], Expression] = {}
 
@@ -77,7 +78,9 @@ class Unroller:
     def _make(self, original: Expression, arguments: tuple[Expression, ...]) -> Expression:
         if original.op != "load":
             return rebuild(original, arguments)
-        address = self._layouts[original.value].address(arguments)
+        address = indexing.affine(
+            term for part in enumerate(arguments) for term in self._terms(original.value, *part)
+        )
         return node(
             "read", original.kind, (address,), original.value, (original.low, original.high)
         )

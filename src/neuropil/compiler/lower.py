@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from math import prod
 
 from neuropil.compiler.addresses import Unroller, safe_index, safe_values
@@ -176,18 +177,21 @@ class _Lowering:
             body = [Loop(counter, ORIGIN, count, tuple(body))]
         return self._tiles(unit_tile(self.kernel), clear, tail=True) + body
 
-    def _slot(self, point: Point) -> tuple[Tensor, Expression]:
-        """Where a point's partial sum waits."""
-        assert self.scratch is not None
+    @cached_property
+    def _slot_address(self) -> Expression:
+        """Of the free axes. Along the lanes, it counts whole vectors."""
         position = ORIGIN
         for free, block in self.schedule.block.items():
-            inside = minus(point[free], times(self.blocks[free], block))
+            inside = minus(free, times(self.blocks[free], block))
             if free is self.lane:
                 inside, block = indexing.floor_divide(inside, self.lanes), block // self.lanes
             position = affine([(position, block), (inside, 1)])
-        return self.scratch, affine(
-            [(position, self.lanes), (self.names.lane, 1)]
-        ) if self.lane else position
+        return affine([(position, self.lanes), (self.names.lane, 1)]) if self.lane else position
+
+    def _slot(self, point: Point) -> tuple[Tensor, Expression]:
+        """Where a point's partial sum waits."""
+        assert self.scratch is not None
+        return self.scratch, self.unroller.at(point, self._slot_address)[0]
 
     def _read_slots(self, points: list[Point]) -> list[Read]:
         return [

@@ -89,19 +89,20 @@ def node(
     made.op, made.kind, made.arguments, made.value = op, kind, arguments, value
     made.low, made.high = bounds
     made.axes = arguments[0].axes if arguments else frozenset()
+    made.positional = op != "variable" and (type(value) is not Tensor or value.role is Role.TABLE)
+    digests = [zlib.crc32(f"{op}{value!r}".encode())]
     for argument in arguments:
+        made.positional &= argument.positional
+        digests.append(argument.digest)
         if not argument.axes <= made.axes:
             made.axes = made.axes | argument.axes
+    made.digest = hash(tuple(digests))
     if op == "axis":
         made.axes = frozenset((made,))
     elif op in REDUCTIONS or op == "any":
         made.axes -= frozenset(value)
     elif op == "transform":
         made.axes -= frozenset(value[0])
-    reads_data = op == "variable" or (isinstance(value, Tensor) and value.role is not Role.TABLE)
-    made.positional = not reads_data and all(argument.positional for argument in arguments)
-    own = zlib.crc32(f"{op}{value!r}".encode())
-    made.digest = hash((own, *[argument.digest for argument in arguments]))
     with _interning:
         return _interned.setdefault(key, made)
 

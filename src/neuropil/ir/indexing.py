@@ -47,9 +47,12 @@ def affine(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Expression:
     if len(atoms) == 1 and terms[atoms[0]] == 1 and not offset:
         return atoms[0]
     atoms.sort(key=lambda atom: (-abs(terms[atom]), atom.digest))
-    low = offset + sum((a.low if terms[a] > 0 else a.high) * terms[a] for a in atoms)
-    high = offset + sum((a.high if terms[a] > 0 else a.low) * terms[a] for a in atoms)
-    coefficients = tuple(terms[atom] for atom in atoms)
+    coefficients = tuple([terms[atom] for atom in atoms])
+    low: float = offset
+    high: float = offset
+    for atom, factor in zip(atoms, coefficients, strict=True):
+        low += (atom.low if factor > 0 else atom.high) * factor
+        high += (atom.high if factor > 0 else atom.low) * factor
     return node("affine", Kind.INT, tuple(atoms), (coefficients, offset), (low, high))
 
 

@@ -14,8 +14,8 @@ from typing import cast
 
 import numpy as np
 
-from neuropil.ir.expression import ORIGIN, Expression
-from neuropil.ir.indexing import affine, floor_divide, modulo, plus, times_size
+from neuropil.ir.expression import Expression
+from neuropil.ir.indexing import affine, floor_divide, modulo, times_size
 from neuropil.ir.tensor import Array, Extent, Size, concrete_shape
 
 _CACHE_WAY = 1024
@@ -76,17 +76,19 @@ class Layout:
         return -(-rows // self.blocks[0]) * self.strides(steps)[0]
 
     def address(self, index: Sequence[Expression]) -> Expression:
+        return affine(term for part in enumerate(index) for term in self.address_terms(*part))
+
+    def address_terms(self, dimension: int, position: Expression) -> list[tuple[Expression, int]]:
+        """What one dimension adds to an address: multiples of its block, and of the rest."""
         outer, inner, static = self._strides
-        leading = floor_divide(index[0], self.blocks[0]) if Size.ROWS in self.shape else ORIGIN
-        if self._keeps_steps:
-            leading = plus(times_size(leading, Size.STEPS), index[1])
-        parts = [(leading, static)]
-        for dimension, (position, block) in enumerate(zip(index, self.blocks, strict=True)):
-            if outer[dimension]:
-                parts.append((floor_divide(position, block), outer[dimension]))
-            if block > 1:
-                parts.append((modulo(position, block), inner[dimension]))
-        return affine(parts)
+        extent, block = self.shape[dimension], self.blocks[dimension]
+        whole, stride = floor_divide(position, block), outer[dimension]
+        if extent is Size.ROWS:
+            whole, stride = times_size(whole, Size.STEPS) if self._keeps_steps else whole, static
+        elif extent is Size.STEPS:
+            stride = static * self._keeps_steps
+        rest = [(modulo(position, block), inner[dimension])] if block > 1 else []
+        return [(whole, stride), *rest]
 
     def view(self, memory: Array, rows: int = 1, steps: int = 1) -> Array | None:
         """The tensor in its own shape, if one stride for each dimension can describe it."""

@@ -7,13 +7,13 @@ The arguments are 64-bit words: rows, steps, and the address of each of the kern
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from neuropil.backends.cpu.operations import affine_sum, operate
 from neuropil.backends.cpu.values import Builder, Scope, Value, element_of, literal, type_of
 from neuropil.compiler.kernel import Kernel
 from neuropil.ir.expression import STEP, TRUE, Expression, size, walk
-from neuropil.ir.indexing import terms_of
+from neuropil.ir.indexing import plus, terms_of
 from neuropil.ir.loops import END_TASK, FIRST_TASK, Loop, Loops, Read, Statement, Write
 from neuropil.ir.tensor import Kind, Size, Tensor
 
@@ -29,18 +29,23 @@ def emit(kernel: Kernel, loops: Loops) -> str:
         *emitter.builder.scopes[0].lines,
         "ret void",
         "}",
+        "declare i64 @llvm.expect.i64(i64, i64)",
         *emitter.builder.declaration_lines(),
     ])  # fmt: skip
 
 
 class Emitter:
+    long_body: float = 0
+    """Lines. In a longer loop, LLVM's search for cheaper addresses would take half of the
+    compilation and save nothing. A counter that passes through `expect` is hidden from it."""
+
     def __init__(self, kernel: Kernel, loops: Loops) -> None:
         self.builder = builder = Builder()
         self.machine, self.lane = kernel.machine, loops.lane
         self.float_element = _FLOATS[kernel.float_bytes]
         lanes = self.machine.lanes
         counting = ", ".join(f"i32 {number}" for number in range(lanes))
-        self.values = {
+        self.values: dict[Hashable, Value] = {
             FIRST_TASK: Value("%first", "i64", 0, 0),
             END_TASK: Value("%end", "i64", 0, 0),
             STEP: Value("%step", "i64", 0, 0),
@@ -57,11 +62,14 @@ class Emitter:
         word = self.builder.pure(f"getelementptr i64, ptr %arguments, i64 {number}", "ptr", 0, ())
         return self.builder.pure(f"load {element}, {word.typed}", element, 0, ())
 
-    def _bind(self, found: Expression, value: Value) -> None:
+    def _bind(self, found: Hashable, value: Value) -> None:
         self.values[found] = value
-        self.builder.scopes[value.depth].expressions.append(found)
+        self.builder.scopes[value.depth].known.append(found)
 
     def value(self, root: Expression) -> Value:
+        if root in self.values:
+            return self.values[root]
+
         def is_needed(found: Expression) -> bool:
             return found not in self.values and found.op != "read"
 
@@ -83,25 +91,28 @@ class Emitter:
 
     def _pointer(self, tensor: Tensor, address: Expression) -> Value:
         """One pointer if the lanes are neighbours in memory or read the same; else one for each."""
-        builder, element = self.builder, self._stored_element(tensor)
         terms, offset = terms_of(address)
+        key = (tensor, *terms.items())  # most addresses of a tile differ by their offset alone
+        if key not in self.values:
+            self._bind(key, self._base(tensor, terms))
+        base = self.values[key]
+        return self._advance(tensor, base, literal(offset, "i64")) if offset else base
+
+    def _base(self, tensor: Tensor, terms: dict[Expression, int]) -> Value:
+        builder, pointer = self.builder, self.pointers[tensor]
         varying = {atom: factor for atom, factor in terms.items() if self.lane in atom.axes}
         scalars = [(self.value(a), factor) for a, factor in terms.items() if a not in varying]
-        steps = [
-            affine_sum(builder, [t for t in scalars if t[0].depth == depth], 0)
-            for depth in sorted({t[0].depth for t in scalars})
-        ]
-        steps += [literal(offset, "i64")] * bool(offset)
-        if varying and varying != {self.lane: 1}:
-            wide = [
-                (builder.convert(self.value(a), "i64"), factor) for a, factor in varying.items()
-            ]
-            steps.append(affine_sum(builder, wide, 0))
-        pointer = self.pointers[tensor]
-        for step in steps:
-            text = f"getelementptr {element}, {pointer.typed}, {step.typed}"
-            pointer = builder.pure(text, "ptr", step.lanes, (pointer, step))
-        return pointer
+        for depth in sorted({value.depth for value, _ in scalars}):
+            step = affine_sum(builder, [term for term in scalars if term[0].depth == depth], 0)
+            pointer = self._advance(tensor, pointer, step)
+        if not varying or varying == {self.lane: 1}:
+            return pointer
+        wide = [(builder.convert(self.value(a), "i64"), factor) for a, factor in varying.items()]
+        return self._advance(tensor, pointer, affine_sum(builder, wide, 0))
+
+    def _advance(self, tensor: Tensor, pointer: Value, step: Value) -> Value:
+        text = f"getelementptr {self._stored_element(tensor)}, {pointer.typed}, {step.typed}"
+        return self.builder.pure(text, "ptr", pointer.lanes or step.lanes, (pointer, step))
 
     def _load(self, tensor: Tensor, address: Expression, pinned: bool) -> Value:
         builder, element = self.builder, self._stored_element(tensor)
@@ -161,6 +172,10 @@ class Emitter:
         builder.scopes[-1].lines += lines
 
     def _loop(self, loop: Loop) -> None:
+        if not loop.carried and plus(loop.start, 1) is loop.stop:
+            self._bind(loop.variable, self.value(loop.start))
+            self.statements(loop.body)
+            return
         builder, label = self.builder, self.builder.name()
         start, stop = self.value(loop.start), self.value(loop.stop)
         widths = [
@@ -182,24 +197,27 @@ class Emitter:
             for c, n in zip(loop.carried, widths, strict=True)
         ]
         body = builder.scopes.pop()
-        for found in body.expressions:
+        for found in body.known:
             del self.values[found]
         merges = [
             f"phi {first.type} [{first.text}, %{label}.enter], [{then.text}, %{label}.repeat]"
             for first, then in zip(initial, following, strict=True)
         ]
+        is_long = len(body.lines) > self.long_body
+        counter = f"%{label}.count" if is_long else f"%{label}"
         builder.scopes[-1].lines += [
             f"br label %{label}.enter",
             f"{label}.enter:",
             f"%{label}.runs = icmp slt {start.typed}, {stop.text}",
             f"br i1 %{label}.runs, label %{label}.body, label %{label}.exit",
             f"{label}.body:",
-            f"%{label} = phi i64 [{start.text}, %{label}.enter], [%{label}.next, %{label}.repeat]",
+            f"{counter} = phi i64 [{start.text}, %{label}.enter], [%{label}.next, %{label}.repeat]",
             *[f"%{label}.{number} = {merge}" for number, merge in enumerate(merges)],
+            *[f"%{label} = call i64 @llvm.expect.i64(i64 {counter}, i64 0)"] * is_long,
             *body.lines,
             f"br label %{label}.repeat",
             f"{label}.repeat:",
-            f"%{label}.next = add nsw i64 %{label}, 1",
+            f"%{label}.next = add nsw i64 {counter}, 1",
             f"%{label}.more = icmp ne i64 %{label}.next, {stop.text}",
             f"br i1 %{label}.more, label %{label}.body, label %{label}.exit",
             f"{label}.exit:",

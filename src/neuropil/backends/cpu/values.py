@@ -5,15 +5,13 @@ A whole number is 64 bits as a scalar and 32 in a lane.
 
 from __future__ import annotations
 
+import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from neuropil.backends.cpu.target import LONG_TEXT
-from neuropil.ir.expression import Expression
 from neuropil.ir.tensor import Kind
 
 _LONGEST_BLOCK = 200
@@ -42,8 +40,7 @@ def type_of(element: str, lanes: int) -> str:
 
 def literal(number: float, element: str, lanes: int = 0) -> Value:
     if element in ("float", "double"):
-        with np.errstate(over="ignore"):
-            rounded = float(np.float32(number)) if element == "float" else number
+        rounded = ctypes.c_float(number).value if element == "float" else number
         text = "0x" + struct.pack(">d", rounded).hex()
     elif element == "i32":
         text = str((int(number) + 2**31) % 2**32 - 2**31)
@@ -56,7 +53,8 @@ def literal(number: float, element: str, lanes: int = 0) -> Value:
 class Scope:
     lines: list[str] = field(default_factory=list)
     instructions: dict[str, Value] = field(default_factory=dict)
-    expressions: list[Expression] = field(default_factory=list)
+    known: list[Hashable] = field(default_factory=list)
+    """The expressions and addresses whose values end with this scope."""
 
 
 class Builder:

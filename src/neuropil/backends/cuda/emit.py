@@ -6,6 +6,7 @@ void kernel(rows, steps, step, the address of each of the kernel's tensors...)
 from __future__ import annotations
 
 from collections.abc import Iterable
+from math import inf
 
 from neuropil.backends.cpu.emit import Emitter
 from neuropil.backends.cpu.values import Builder, Value
@@ -46,6 +47,8 @@ def emit(kernel: Kernel, program: BlockProgram) -> str:
 
 class _ThreadEmitter(Emitter):
     """The CPU's emitter, on scalars only, with a thread's own arguments and with barriers."""
+
+    long_body = inf
 
     def __init__(self, kernel: Kernel, program: BlockProgram) -> None:
         self.builder = builder = Builder()
