@@ -102,10 +102,13 @@ def output_names(engine: Engine, output: Names | None) -> tuple[str, ...]:
     return _known_names(output, engine.readable, "ensemble or state")
 
 
+def is_single(output: Names | None) -> bool:
+    return output is None or isinstance(output, (str, Ensemble))
+
+
 def as_asked(results: dict[str, Any], output: Names | None) -> Any:
     """One result for one name, and a dict for a list of names."""
-    is_single = output is None or isinstance(output, (str, Ensemble))
-    return next(iter(results.values())) if is_single else results
+    return next(iter(results.values())) if is_single(output) else results
 
 
 def _known_names(given: Names, known: Mapping[str, object], kind: str) -> tuple[str, ...]:

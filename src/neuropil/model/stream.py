@@ -15,7 +15,7 @@ from neuropil.ir.request import Port, Request
 from neuropil.ir.tensor import Array
 from neuropil.model import graph
 from neuropil.model.engine import Compiled, Engine
-from neuropil.model.evaluation import Names, as_asked, output_names, run_checked
+from neuropil.model.evaluation import Names, is_single, output_names, run_checked
 
 
 class _Prepared(NamedTuple):
@@ -71,15 +71,17 @@ class Stream:
         inputs, read = batch.inputs, known.compiled.executable.read
         for port in known.sequences:
             inputs[port] = inputs[port][:, None]
-        inputs.update(known.at_start)
+        inputs |= known.at_start
         with engine.lock:
-            inputs.update(self._carry)
+            inputs |= self._carry
             run_checked(engine, known.compiled, batch, self._steps)
-            results = {port.name: read(port)[part] for port, part in known.results}
             for port in known.carried:
                 self._carry[port] = read(port)
             self._steps, self._rows = self._steps + 1, batch.rows
-        return as_asked(results, output)
+            if is_single(output):
+                port, part = known.results[0]
+                return read(port)[part]
+            return {port.name: read(port)[part] for port, part in known.results}
 
     def _prepare(self, data: Data, names: tuple[str, ...]) -> tuple[_Prepared, Batch]:
         engine = self._engine

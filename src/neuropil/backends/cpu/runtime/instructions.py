@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from neuropil.backends.cpu.kernels import CompiledKernel
-from neuropil.backends.cpu.runtime.native import runtime
+from neuropil.backends.cpu.runtime.native import Word, runtime
 from neuropil.ir.equations import Equation, Exchange, Gate, Scan
 from neuropil.ir.plan import Plan
 from neuropil.ir.tensor import Array, Tensor
@@ -55,7 +55,10 @@ class Instructions:
         ends.append((len(self.calls), None))
         starts = [0, *[end for end, _ in ends]]
         self.stretches = [
-            ((threads, self._place(self.calls[start:end]), end - start, state), exchange)
+            (
+                (threads, *map(Word, (self._place(self.calls[start:end]), end - start, state))),
+                exchange,
+            )
             for start, (end, exchange) in zip(starts, ends, strict=False)
         ]
         """The arguments of `Runtime.run`, each with the exchange that follows."""

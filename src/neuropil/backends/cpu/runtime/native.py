@@ -12,7 +12,8 @@ from neuropil.backends.cpu.buffers import aligned_zeros
 from neuropil.backends.cpu.code import load_code
 from neuropil.backends.cpu.target import Target, host
 
-_WORD = ctypes.c_int64
+Word = ctypes.c_int64
+"""A call with these, made beforehand, takes half as long as one with Python's numbers."""
 _LINE = 128
 _EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block", "find_large")
 
@@ -31,21 +32,21 @@ class Runtime:
     def __init__(self) -> None:
         text = runtime_text(host())
         self.library = load_code({text: lambda: (text, None)}, _EXPORTS)[text].library
-        self._run = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD)(self.library["run"])
-        self._idle: dict[int, list[int]] = defaultdict(list)
+        self._run = ctypes.CFUNCTYPE(Word, Word, Word, Word, Word)(self.library["run"])
+        self._idle: dict[int, list[Word]] = defaultdict(list)
         os.register_at_fork(after_in_child=self._idle.clear)  # a child has none of the workers
         _keep_for_ever(self)
 
-    def _new_pool(self, threads: int) -> int:
+    def _new_pool(self, threads: int) -> Word:
         memory = aligned_zeros((5 + threads) * _LINE)
         _keep_for_ever(memory)
-        pool = memory.ctypes.data
-        ctypes.CFUNCTYPE(None, _WORD, _WORD)(self.library["prepare_pool"])(pool, threads)
+        pool = Word(memory.ctypes.data)
+        ctypes.CFUNCTYPE(None, Word, Word)(self.library["prepare_pool"])(pool, threads)
         for _ in range(threads - 1):
-            ctypes.CFUNCTYPE(None, _WORD)(self.library["add_worker"])(pool)
+            ctypes.CFUNCTYPE(None, Word)(self.library["add_worker"])(pool)
         return pool
 
-    def run(self, threads: int, calls: int, count: int, state: int) -> int:
+    def run(self, threads: int, calls: int | Word, count: int | Word, state: int | Word) -> int:
         idle = self._idle[threads]
         try:
             pool = idle.pop()
