@@ -26,6 +26,8 @@ def program_of(text):
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    if "import onnxruntime" in page.read_text(encoding="utf-8"):
+        pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     program = tmp_path / f"{page.stem}_page.py"
     program.write_text(program_of(page.read_text(encoding="utf-8")), encoding="utf-8")

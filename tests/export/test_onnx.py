@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from oracle import Formula, wired
 from random_nets import random_net
@@ -69,6 +68,7 @@ class Exported:
         onnx.checker.check_model(self.path, full_check=True)
         self.graph = onnx.load(self.path).graph
         self.operators = [node.op_type for node in self.graph.node]
+        onnxruntime = pytest.importorskip("onnxruntime")
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(self.path, settings)
