@@ -52,6 +52,17 @@ def test_the_steps_after_a_sequences_end_add_no_nan(forward, device):
     assert ragged["cells.weight"] == pytest.approx(even["cells.weight"])
 
 
+def test_a_delayed_constant_gets_its_gradient_from_more_steps_than_rows(device):
+    net = nl.Net()
+    cells = net.add_ensemble("cells", neuron(lambda self, x, before: x * before), 2)
+    net.add_connections(net.add_input("x", 2, sequence=True), cells, nl.one_to_one)
+    net.add_connections(net.add_input("constant", 2), cells, nl.one_to_one, delay=1)
+    net.add_loss(cells)
+
+    model, data = nl.Model(net, device=device), (np.ones((1, 4, 2)), np.ones((1, 2)))
+    assert model.gradients(data, ["constant"])[1]["constant"].tolist() == [[0.75, 0.75]]
+
+
 def test_argmax_over_steps_and_edges_counts_the_neurons_own_edges(device):
     net = nl.Net()
     x = net.add_input("x", 3, sequence=True)
@@ -110,3 +121,14 @@ def test_a_statistic_keeps_the_labels_that_no_neuron_has(device):
 
     nl.Trainer(model, optim.SGD()).step(np.ones((2, 1)))
     assert model.state_dict()["cells.level"].tolist() == [1, 10]
+
+
+def test_a_sum_whose_terms_all_fold_to_one_number(device):
+    def forward(self, x):
+        return x + ops.sum(ops.where(self.table == 1, 0, ops.maximum(0, 0)))
+
+    net = nl.Net()
+    cell = net.add_ensemble("cell", neuron(forward, table=nl.param(1.0, shape=(3,))), ())
+    net.add_connections(net.add_input("x", ()), cell, nl.all_to_all)
+
+    assert nl.Model(net, device=device).predict(np.array([1.0, 2.0])).tolist() == [1, 2]

@@ -98,7 +98,10 @@ class Reduction:
         for condition in self.limits[depth]:
             limit = indexing.range_limit(condition, counter)
             assert limit is not None
-            start, stop = indexing.greatest(start, limit[0]), indexing.least(stop, limit[1])
+            start = indexing.greatest(start, limit[0])
+            # An open end comes as the counter's extent, which for steps is only a stand-in.
+            if limit[1] is not size(counter.extent):
+                stop = indexing.least(stop, limit[1])
         stop = where(all_of(self.entries[depth]), stop, ORIGIN)
         start, stop = self.unroller.at(point, start, stop)
         return start, stop
@@ -196,5 +199,10 @@ class Reduction:
     def results(self, accumulators: Values) -> Point:
         """What each of the equation's reductions comes to, from one point's accumulators."""
         if self.kernel.equation.lane in self.kernel.summed:
-            accumulators = [node("sum", Kind.FLOAT, (TRUE, accumulators[0]), (self.names.lane,))]
+            # The terms may have folded to a scalar, which then stands for every lane.
+            accumulators = [
+                node("sum", Kind.FLOAT, (TRUE, accumulators[0]), (self.names.lane,))
+                if self.names.lane in accumulators[0].axes
+                else apply("multiply", accumulators[0], self.kernel.machine.lanes)
+            ]
         return {found: accumulators[found.op == "argmax"] for found in self.reductions}
