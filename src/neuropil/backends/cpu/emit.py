@@ -35,7 +35,7 @@ def emit(kernel: Kernel, loops: Loops) -> str:
 
 
 class Emitter:
-    long_body: float = 0
+    long_body: float = 80
     """Lines. In a longer loop, LLVM's search for cheaper addresses would take half of the
     compilation and save nothing. A counter that passes through `expect` is hidden from it."""
 
