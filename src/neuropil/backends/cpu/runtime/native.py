@@ -15,11 +15,11 @@ from neuropil.backends.cpu.target import Target, host
 Word = ctypes.c_int64
 """A call with these, made beforehand, takes half as long as one with Python's numbers."""
 _LINE = 128
-_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block", "find_large")
+_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block")
 
 
 def runtime_text(target: Target) -> str:
-    names = ("pool.ll", "runner.ll", "codec.ll", "arm.ll" if target.is_arm else "x86.ll")
+    names = ("pool.ll", "runner.ll", "arm.ll" if target.is_arm else "x86.ll")
     return "\n".join(Path(__file__).with_name(name).read_text("utf-8") for name in names)
 
 
