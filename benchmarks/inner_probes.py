@@ -1,7 +1,6 @@
 """Like `probes`, for the studies that look inside Neuropil."""
 
 import time
-from math import prod
 from statistics import median
 
 import numpy as np
@@ -15,7 +14,6 @@ from neuropil.compiler import winograd
 from neuropil.compiler.kernel import kernels_of
 from neuropil.compiler.schedule import schedule
 from neuropil.ir.request import Request
-from neuropil.ir.tensor import concrete_shape
 
 
 def in_turns(actions, duration):
@@ -41,8 +39,7 @@ def possible_speedup(workload, threads):
     alone = shared = 0
     for kernel in kernels_of(plan, device.machine):
         block = schedule(kernel).block
-        extents = concrete_shape([axis.extent for axis in block], *sizes)
-        tasks = prod(-(-n // size) for n, size in zip(extents, block.values(), strict=True))
+        tasks = kernel.tasks([block[axis] for axis in kernel.free], *sizes)
         cycles = kernel.cycles(*sizes) * sizes[1] ** kernel.in_scan
         alone, shared = alone + cycles, shared + cycles * -(-tasks // threads) / tasks
     return alone / shared

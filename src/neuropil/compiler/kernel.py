@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -91,6 +91,11 @@ class Kernel:
         lanes = self.machine.lanes if self.equation.lane else 1
         tail = self.tail_cycles * (terms if self.equation.scatters else 1)
         return points * (terms * self._costs[0] + tail) / lanes
+
+    def tasks(self, block: Sequence[int], rows: int, steps: int) -> int:
+        """How many there are, if each takes that much of each free axis."""
+        extents = concrete_shape([axis.extent for axis in self.free], rows, steps)
+        return prod(-(-extent // size) for extent, size in zip(extents, block, strict=True))
 
     def signature(self) -> str:
         """Equal for kernels that compile to the same code, whatever their tensors are called."""

@@ -18,7 +18,7 @@ from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.tiles import Tile, choose_tile
 from neuropil.ir.expression import Expression, loads_in
 from neuropil.ir.indexing import terms_of
-from neuropil.ir.tensor import Kind, Size, concrete_shape
+from neuropil.ir.tensor import Kind, Size
 
 _ASSUMED = {Size.ROWS: 256, Size.STEPS: 64}
 """Blocks are chosen for these sizes, and work for any."""
@@ -246,8 +246,8 @@ class _Blocking:
         footprints = self._footprints({**block, **chunk})
         scratch = prod(block.values()) * machine.float_bytes * has_scratch
         if block != self.least:
-            extents = concrete_shape([a.extent for a in block], self.kernel.plan.row_block * 2, 16)
-            tasks = prod(-(-extent // n) for extent, n in zip(extents, block.values(), strict=True))
+            sizes = [block[axis] for axis in self.kernel.free]
+            tasks = self.kernel.tasks(sizes, self.kernel.plan.row_block * 2, 16)
             too_large = (
                 sum(size for size, _ in footprints) + scratch > machine.second_cache * _SECOND_SHARE
             )

@@ -7,12 +7,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 from neuropil.backends.cpu.code import Code, load_code
 from neuropil.compiler.kernel import Kernel
-from neuropil.ir.tensor import concrete_shape
 
 _loaded: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()
 _recent: deque[Code] = deque(maxlen=256)
@@ -29,8 +27,7 @@ class CompiledKernel:
         return int(self.code.library["kernel"])
 
     def tasks(self, rows: int, steps: int) -> int:
-        extents = concrete_shape([axis.extent for axis in self.kernel.free], rows, steps)
-        return prod(-(-n // block) for n, block in zip(extents, self.code.details, strict=True))
+        return self.kernel.tasks(self.code.details, rows, steps)
 
 
 def _write(kernel: Kernel) -> tuple[str, Any]:
