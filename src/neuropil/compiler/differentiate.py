@@ -9,7 +9,7 @@ A read of an earlier step becomes a read of a later one, so cycles need nothing 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from neuropil.compiler.derivatives import differentiable_loads, flows_to_loads
 from neuropil.compiler.transpose import transposed_sum
@@ -51,6 +51,7 @@ def differentiate(
         store = equation.stores[0]
         if store.tensor in backward.gradients:
             (backward.reduction if equation.reductions else backward.elementwise)(equation)
+    backward.send_spread()
     for tensor, gradient in backward.gradients.items():
         value = add(*backward.terms[tensor])
         backward.equations.append(
@@ -81,6 +82,8 @@ class _Backward:
         self.terms: dict[Tensor, list[Expression]] = defaultdict(list)
         self.equations: list[Equation] = []
         self.subgroups: dict[Tensor, int | None] = {}
+        self._spread: dict[Hashable, tuple[Expression, Equation, list[Expression]]] = {}
+        """Flows to a read that many points share, which must be summed over those points."""
 
     def reduction(self, equation: Equation) -> None:
         store = equation.stores[0]
@@ -127,7 +130,29 @@ class _Backward:
             )
         elements = {value: made.element for value, made in stores.items()}
         for read, value in flows.items():
-            self.send(read, equation, TRUE, substitute(value, elements))
+            flow = substitute(value, elements)
+            if spread <= read.axes:
+                self.send(read, equation, TRUE, flow)
+            else:
+                key = read, axes, equation.subgroup
+                self._spread.setdefault(key, (read, equation, []))[2].append(flow)
+
+    def send_spread(self) -> None:
+        """A bias that moves a neuron's value and its states gets one sum for all of them.
+
+        Its terms are often the gradient of what it is added to, which is in memory anyway.
+        """
+        waiting = {read.value for read, _, _ in self._spread.values()}
+        known = {
+            (add(*terms), axes_of(tensor.shape)): self.gradients[tensor]
+            for tensor, terms in self.terms.items()
+            if len(terms) > 1 and tensor not in waiting
+        }
+        for read, reader, flows in self._spread.values():
+            flow = add(*flows)
+            if gradient := known.get((flow, reader.axes)):
+                flow = load(gradient, reader.axes)
+            self.send(read, reader, TRUE, flow)
 
     def send(
         self, read: Expression, reader: Equation, guard: Expression, value: Expression

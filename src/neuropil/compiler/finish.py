@@ -9,17 +9,21 @@ from neuropil.compiler.order import step_offset
 from neuropil.ir.equations import Equation, Program, Scan, Stage, define
 from neuropil.ir.expression import ZERO, axes_of
 
+_LONGEST_RING = 8
+"""Steps. A longer one might well exceed the sequence."""
+
 
 def shrink_scan_buffers(program: Program, layouts: Layouts) -> None:
-    """What no other step and nothing outside the scan reads needs room for one step only."""
+    """What nothing outside a scan reads needs room only for the steps that are still to be read."""
     for scan in (stage for stage in program.stages if isinstance(stage, Scan)):
         others = [s for s in program.stages if s is not scan]
         lasting = {tensor for stage in others for tensor in stage.reads}
         lasting.update(program.outputs.values())
-        lasting.update(r.value for equation in scan.body for r in equation.loads if step_offset(r))
-        for tensor in scan.writes:
-            if tensor not in lasting:
-                layouts[tensor] = replace(layouts[tensor], one_step=True)
+        reads = [read for equation in scan.body for read in equation.loads]
+        for tensor in set(scan.writes) - lasting:
+            reach = [abs(step_offset(read) or 0) for read in reads if read.value is tensor]
+            if (ring := 1 + max(reach, default=0)) <= _LONGEST_RING:
+                layouts[tensor] = replace(layouts[tensor], ring=ring)
 
 
 def clear_before_scatters(program: Program, layouts: Layouts) -> Program:

@@ -39,8 +39,8 @@ class Layout:
     lane: int | None
     plain: bool = False
     """In C order with no gaps, as a user's array is. A vector read may run over its end."""
-    one_step: bool = False
-    """Each step takes the place of the one before."""
+    ring: int | None = None
+    """If set, there is room for only so many steps, and each takes the place of the oldest."""
 
     @cached_property
     def _strides(self) -> tuple[list[int], list[int], int]:
@@ -60,15 +60,15 @@ class Layout:
     def strides(self, steps: int) -> list[int]:
         """Between the blocks of each dimension."""
         outer, _, static = self._strides
-        kept = steps if self._keeps_steps else 1
-        leading = {Size.ROWS: static * kept, Size.STEPS: static * self._keeps_steps}
+        kept = steps if self._keeps_steps else self.ring or 1
+        leading = {Size.ROWS: static * kept, Size.STEPS: static * (self.ring != 1)}
         return [
             leading[n] if isinstance(n, Size) else s for n, s in zip(self.shape, outer, strict=True)
         ]
 
     @property
     def _keeps_steps(self) -> bool:
-        return Size.STEPS in self.shape and not self.one_step
+        return Size.STEPS in self.shape and not self.ring
 
     def elements(self, rows: int, steps: int) -> int:
         if Size.ROWS not in self.shape:
@@ -84,9 +84,10 @@ class Layout:
         extent, block = self.shape[dimension], self.blocks[dimension]
         whole, stride = floor_divide(position, block), outer[dimension]
         if extent is Size.ROWS:
-            whole, stride = times_size(whole, Size.STEPS) if self._keeps_steps else whole, static
+            whole = times_size(whole, Size.STEPS) if self._keeps_steps else whole
+            stride = static * (self.ring or 1)
         elif extent is Size.STEPS:
-            stride = static * self._keeps_steps
+            whole, stride = modulo(whole, self.ring) if self.ring else whole, static
         rest = [(modulo(position, block), inner[dimension])] if block > 1 else []
         return [(whole, stride), *rest]
 
