@@ -97,6 +97,45 @@ def test_long_sums_with_few_results_go_in_pieces():
         assert f"{name}:pieces" in text
 
 
+class Leaky(nl.Neuron):
+    weight = nl.param(nl.init.normal(0.0, 0.3), per="others")
+    bias = nl.param(0.1)
+    voltage = nl.state()
+
+    def forward(self, x, others):
+        voltage = 0.9 * self.voltage + x + ops.sum(self.weight * others) + self.bias
+        self.voltage = ops.sin(voltage)
+        return ops.tanh(voltage)
+
+
+def leaky_net(delay):
+    net = nl.Net()
+    cells = net.add_ensemble("cells", Leaky(), 5)
+    net.add_connections(net.add_input("x", 5, sequence=True), cells, nl.one_to_one)
+    net.add_connections(cells, cells, nl.all_to_all, delay=delay)
+    net.add_loss(cells)
+    return net
+
+
+@pytest.mark.parametrize("delay", [1, 2, 7, 8])
+@pytest.mark.parametrize("lengths", [[20], [1, 2, 3], [19, 4, 11] * 13], ids=len)
+def test_what_only_later_steps_read_lives_in_a_ring(delay, lengths):
+    random = np.random.default_rng(0)
+    native = agree(leaky_net(delay), [random.normal(size=(n, 5)) for n in lengths], wrt=())
+
+    device = native._engine.device
+    plan = device.plan(Request("train", gradients=("cells.weight",)), device.row_class(3))
+    rings = {tensor.name: layout.ring for tensor, layout in plan.layouts.items()}
+    assert rings["cells.voltage"] == 2
+    assert rings[f"d(cells[-{delay}])"] == (delay + 1 if delay < 8 else None)
+
+
+def test_a_bias_of_value_and_state_is_summed_once():
+    program = build_program(trace_net(leaky_net(1)), Request("train", gradients=("cells.bias",)))
+    (summed,) = [e for e in program.equations if e.reductions and "bias" in e.writes[0].name]
+    assert [tensor.name for tensor in summed.reads] == ["d(cells:sum)"]
+
+
 def test_a_mean_of_millions_of_terms_keeps_its_digits():
     net, (x, target) = regression((3, 224, 224), layers.relu, 64)
     expected = np.mean((np.maximum(x, 0) - target) ** 2)

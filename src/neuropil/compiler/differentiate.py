@@ -130,12 +130,12 @@ class _Backward:
             )
         elements = {value: made.element for value, made in stores.items()}
         for read, value in flows.items():
-            flow = substitute(value, elements)
+            term = substitute(value, elements)
             if spread <= read.axes:
-                self.send(read, equation, TRUE, flow)
+                self.send(read, equation, TRUE, term)
             else:
                 key = read, axes, equation.subgroup
-                self._spread.setdefault(key, (read, equation, []))[2].append(flow)
+                self._spread.setdefault(key, (read, equation, []))[2].append(term)
 
     def send_spread(self) -> None:
         """A bias that moves a neuron's value and its states gets one sum for all of them.
