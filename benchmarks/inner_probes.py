@@ -1,13 +1,15 @@
 """Like `probes`, for the studies that look inside Neuropil."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 
 import numpy as np
 
 import neuropil as nl
 from benchmarks import with_neuropil
-from benchmarks.measure import seconds_for
+from benchmarks.measure import seconds_for, typical_seconds
 from neuropil import layers, losses
 from neuropil.backends.cpu.runtime import codec
 from neuropil.compiler import winograd
@@ -16,19 +18,20 @@ from neuropil.compiler.schedule import schedule
 from neuropil.ir.request import Request
 
 
-def in_turns(actions, duration):
-    """Each action's median seconds. Taking turns shares out whatever else the machine does."""
+def thread_speedups(workload, threads, duration):
+    """Over one thread: of one model on all threads, and of a model of its own on each.
+
+    The second is what the machine gives to work that shares nothing. The three take turns.
+    """
+    shared = with_neuropil.prepare(workload, threads)
+    singles = [with_neuropil.prepare(workload, 1) for _ in range(threads)]
+    turn = partial(typical_seconds, duration=0.1)
     rounds, deadline = [], time.perf_counter() + duration
-    while len(rounds) < 4 or time.perf_counter() < deadline:
-        rounds.append([seconds_for(action) for action in actions])
-    return [median(samples) for samples in zip(*rounds[1:], strict=True)]
-
-
-def step_seconds(workload, counts, duration):
-    steps = [with_neuropil.prepare(workload, threads) for threads in counts]
-    for step in steps:
-        step()
-    return in_turns(steps, duration)
+    with ThreadPoolExecutor(threads) as pool:
+        while len(rounds) < 3 or time.perf_counter() < deadline:
+            one, together = turn(singles[0]), turn(shared)
+            rounds.append([one / together, sum(one / each for each in pool.map(turn, singles))])
+    return [median(ratios) for ratios in zip(*rounds, strict=True)]
 
 
 def possible_speedup(workload, threads):

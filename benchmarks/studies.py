@@ -89,12 +89,13 @@ def planned_memory(options):
 
 
 def threads(options):
-    """One thread against all, and all against four for each core, in turns in one process."""
-    for name in "wide", "lenet", "cifar", "alexnet", "overfeat", "vgg", "lstm", "spiking", "sparse":
-        one, all_ = apart(
-            "inner_probes.step_seconds", w.MAIN[name], (1, THREADS), 2 * options.seconds
+    """One thread against all, and all against four for each core."""
+    for name in [name for name in w.MAIN if name not in ("tabular", "mlp")]:
+        shared, separate = apart(
+            "inner_probes.thread_speedups", w.MAIN[name], THREADS, 5 * options.seconds
         )
-        yield f"{name}: {THREADS} threads' speed over one's", one / all_
+        yield f"{name}: {THREADS} threads' speed over one's", shared
+        yield f"{name}: the same for {THREADS} separate models", separate
     for name in "mlp", "lenet", "lstm":
         few, many = (run("neuropil", w.MAIN[name], options.seconds, n * THREADS) for n in (1, 4))
         yield f"{name}: {4 * THREADS} threads' time over {THREADS}'s", many["ms"] / few["ms"]
