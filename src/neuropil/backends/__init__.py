@@ -12,7 +12,6 @@ from neuropil.backends.protocol import Device, Storage
 from neuropil.ir.request import Port
 from neuropil.ir.tensor import Array
 from neuropil.ir.traced import TracedNet
-from neuropil.memory.devices import DEVICE_MEMORIES, DeviceMemory
 
 Upcoming = Callable[[], Mapping[Port, Array] | None]
 """Gives the very mapping that the next run will be given, or `None`. It must not raise."""
@@ -37,15 +36,6 @@ def open_device(
     raise ValueError(
         f"device must be 'cpu', 'cuda', one such as 'cuda:1', or 'reference', not {name!r}"
     )
-
-
-def _open_cuda_memory(name: str) -> DeviceMemory:
-    from neuropil.backends.cuda.driver import Driver
-
-    return Driver(name)
-
-
-DEVICE_MEMORIES["cuda"] = _open_cuda_memory
 
 
 @runtime_checkable

@@ -171,7 +171,8 @@ class Engine:
     def set_position(self, executable: Executable, first_row: int, first_step: int) -> None:
         seed, iteration = self.seed & LARGEST_INDEX, self.iteration & LARGEST_INDEX
         first_row, first_step = first_row & LARGEST_INDEX, first_step & LARGEST_INDEX
-        _POSITION.pack_into(executable.settings, 0, seed, iteration, first_row, first_step)
+        settings: Any = executable.settings  # NumPy's stubs call it a buffer only from Python 3.12
+        _POSITION.pack_into(settings, 0, seed, iteration, first_row, first_step)
 
     def run(self, compiled: Compiled, batch: Batch, first_step: int = 0) -> Fault:
         """For programs that change nothing. Draws follow the rows, whatever the batch size."""
