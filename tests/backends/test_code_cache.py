@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from small_nets import run_python
 
 import neuropil as nl
 from neuropil import layers, losses, optim
@@ -83,3 +84,20 @@ def test_other_rows_steps_and_settings_compile_nothing(compiled):
         trainer.optimizer.lr /= 2
         trainer.step((np.ones((rows, steps, 3)), np.ones((rows, steps, 23))))
     assert not compiled
+
+
+SCATTERED_PAGES = """
+import mmap
+pages = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)]  # these fill the gaps there are
+walls = []
+for _ in range(200):
+    pages.append(mmap.mmap(-1, mmap.PAGESIZE))
+    walls.append(mmap.mmap(-1, (3 << 30) + mmap.PAGESIZE, mmap.MAP_PRIVATE, prot=0))
+del pages[-200:]
+"""
+
+
+def test_code_loads_where_the_free_pages_are_gigabytes_apart():
+    *building, predicting = SCRIPT.splitlines()
+    scattered = "\n".join([*building, "nl.Model(net)", SCATTERED_PAGES, predicting])
+    assert run_python(scattered) == run_python(SCRIPT)

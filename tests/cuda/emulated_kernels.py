@@ -139,7 +139,7 @@ def _host():
         reloc="pic",
         codemodel="small",
     )
-    return machine, llvm.create_lljit_compiler()
+    return machine, llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _compiled(text, name):

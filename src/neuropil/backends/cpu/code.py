@@ -42,7 +42,8 @@ def _file_name(signature: str) -> str:
 def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if 2 GB lie between them.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _compile(path: Path, text: str, details: Any) -> bytes:
