@@ -85,7 +85,7 @@ def test_a_long_sum_is_made_in_two_rounds():
     net = nl.Net()
     net.add_loss(layers.tanh(layers.conv2d(net.add_input("x", (1, 19, 13)), 2, 3, padding=1)))
     x = np.random.default_rng(0).standard_normal((17, 1, 19, 13))
-    assert "weight):parts" in check_gradients(net, x)
+    assert "weight):pieces" in check_gradients(net, x)
 
 
 @pytest.mark.parametrize("rows", [1, 20])

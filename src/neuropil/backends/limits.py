@@ -8,6 +8,9 @@ from functools import cache
 from math import ceil
 from pathlib import Path
 
+from neuropil.errors import DataError
+from neuropil.ir.tensor import LARGEST_INDEX
+
 _RANKS_ON_HOST = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
@@ -34,6 +37,12 @@ def default_threads() -> int:
 def _memory() -> int:
     limits = _numbers_in("memory.max") + _numbers_in("memory/memory.limit_in_bytes")
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def check_batch(rows: int, steps: int) -> None:
+    """The compiler's proofs about indices hold only up to these counts."""
+    if not (0 <= rows <= LARGEST_INDEX and 0 < steps <= LARGEST_INDEX // 64):
+        raise DataError(f"a batch cannot have {rows} rows of {steps} steps")
 
 
 def check_fits(planned: int) -> None:

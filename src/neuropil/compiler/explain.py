@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from neuropil.compiler.kernel import Kernel, kernels_of
@@ -22,24 +22,30 @@ def _extent(axis: Expression) -> str:
     return axis.extent.value if isinstance(axis.extent, Size) else str(axis.extent)
 
 
-def _describe(kernel: Kernel) -> list[str]:
-    equation, lane = kernel.equation, kernel.equation.lane
+Facts = Callable[[Kernel], list[str]]
+"""What a device has to say of a kernel."""
+
+
+def _describe(kernel: Kernel, facts_of: Facts) -> list[str]:
+    equation = kernel.equation
     names = dict.fromkeys(equation.fused or [tensor.name for tensor in equation.writes])
     updated = [tensor.name for tensor in equation.writes if tensor.overwrites]
     work = [name for name in names if name not in updated] + [f"update of {n}" for n in updated]
     facts = [f"over ({', '.join(map(_extent, kernel.free))})"]
     if kernel.summed:
+        facts.append(f"reduces ({', '.join(map(_extent, kernel.summed))})")
+    return [", ".join(work) or "checks", *indent(["; ".join(facts + facts_of(kernel))])]
+
+
+def _vector_facts(kernel: Kernel) -> list[str]:
+    facts, lane = [], kernel.equation.lane
+    if kernel.summed:
         tile = [size for size in choose_tile(kernel).values() if size > 1] or [1]
-        facts += [
-            f"reduces ({', '.join(map(_extent, kernel.summed))})",
-            f"tile {' x '.join(map(str, tile))}",
-        ]
+        facts.append(f"tile {' x '.join(map(str, tile))}")
     if lane is None:
-        facts.append("scalar")
-    else:
-        named = isinstance(lane.extent, Size)
-        facts.append(f"vector axis {_extent(lane) if named else f'of {lane.extent} neurons'}")
-    return [", ".join(work) or "checks", *indent(["; ".join(facts)])]
+        return [*facts, "scalar"]
+    named = isinstance(lane.extent, Size)
+    return [*facts, f"vector axis {_extent(lane) if named else f'of {lane.extent} neurons'}"]
 
 
 def explain_sends(net: TracedNet, request: Request, subgroups: Sequence[int]) -> list[str]:
@@ -59,13 +65,19 @@ def explain_sends(net: TracedNet, request: Request, subgroups: Sequence[int]) ->
 
 
 def explain(plan: Plan, machine: Machine) -> str:
-    kernels = {kernel.equation: kernel for kernel in kernels_of(plan, machine)}
-    copied = [repr(t.name) for t in plan.program.inputs.values() if t.role is Role.INPUT]
-    lines = [
+    """For a processor with vector lanes."""
+    kernels = list(kernels_of(plan, machine))
+    heading = (
         f"{len(kernels)} kernels; {machine.lanes} lanes; "
-        f"{plan.row_block} rows to a block; {machine.threads} threads",
-        f"inputs copied into the arena: {', '.join(copied) or 'none'}",
-    ]
+        f"{plan.row_block} rows to a block; {machine.threads} threads"
+    )
+    return "\n".join([heading, *explain_stages(plan, kernels, _vector_facts)])
+
+
+def explain_stages(plan: Plan, kernels: Iterable[Kernel], facts_of: Facts) -> list[str]:
+    described = {kernel.equation: _describe(kernel, facts_of) for kernel in kernels}
+    copied = [repr(t.name) for t in plan.program.inputs.values() if t.role is Role.INPUT]
+    lines = [f"inputs copied into the arena: {', '.join(copied) or 'none'}"]
     for stage in plan.program.stages:
         if isinstance(stage, Gate):
             lines.append(
@@ -73,11 +85,9 @@ def explain(plan: Plan, machine: Machine) -> str:
             )
         elif isinstance(stage, Scan):
             lines.append(f"for each step, {'last' if stage.backward else 'first'} one first:")
-            lines += indent(
-                line for equation in stage.body for line in _describe(kernels[equation])
-            )
+            lines += indent(line for inner in stage.body for line in described.get(inner, ()))
         elif isinstance(stage, Exchange):
             lines += show_stages([stage])
-        elif stage in kernels and not any(t.role is Role.SETTINGS for t in stage.reads):
-            lines += _describe(kernels[stage])
-    return "\n".join(lines)
+        elif stage in described and not any(t.role is Role.SETTINGS for t in stage.reads):
+            lines += described[stage]
+    return lines

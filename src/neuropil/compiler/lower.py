@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 
-from neuropil.compiler.addresses import Unroller, safe_index, safe_values
+from neuropil.compiler.addresses import Unroller, safe_values
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.reduction import Names, Point, Reduction, Values
 from neuropil.compiler.schedule import Schedule
 from neuropil.compiler.tiles import Tile, unit_tile
 from neuropil.ir import indexing
-from neuropil.ir.arithmetic import add, rewrite, substitute
+from neuropil.ir.arithmetic import rewrite, substitute
 from neuropil.ir.equations import Mode, Store
 from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, constant, node, size
 from neuropil.ir.indexing import (
@@ -75,7 +75,7 @@ class _Lowering:
 
     def loops(self) -> Loops:
         if self.kernel.equation.scatters:
-            body = self._tiles(self.schedule.tile, self._scatter)
+            body = self._tiles(self.schedule.tile, self.reduction.scatter)
         elif self.schedule.chunk:
             body = self._chunks(*self.schedule.chunk) + self._tiles(
                 unit_tile(self.kernel), self._finish, tail=True
@@ -268,24 +268,3 @@ class _Lowering:
                 Write(((store.tensor, self._address(store, point), column),), is_real)
             )
         return statements
-
-    def _scatter(self, points: list[Point]) -> list[Statement]:
-        (store,) = self.kernel.equation.stores
-        index = safe_index(
-            self.kernel, store.tensor, safe_values(self.kernel, store.element.arguments)
-        )
-        layout = self.kernel.plan.layouts[store.tensor]
-
-        def body(position: Point, carried: Values) -> tuple[list[Statement], Values]:
-            statements: list[Statement] = []
-            for point in points:
-                value, *place = self.unroller.at({**point, **position}, self.values[0], *index)
-                old = Read(
-                    self.names.variable(Kind.FLOAT, self.lane is not None),
-                    store.tensor,
-                    layout.address(place),
-                )
-                statements += [old, Write(((store.tensor, old.address, add(old.variable, value)),))]
-            return statements, carried
-
-        return self.reduction.loops(points[0], (), [], body, work=1000)[0]

@@ -46,34 +46,41 @@ def _axis_to_cut(equation: Equation, layouts: Layouts) -> Expression | None:
     return max(fit, key=lambda found: min(found.high, _PIECES), default=None)
 
 
-def _in_pieces(stage: Stage, layouts: Layouts) -> list[Stage]:
-    if not isinstance(stage, Equation) or stage.stores[0].value.op != "sum":
-        return [stage]
-    (store,) = stage.stores
-    cut = None if store.tensor.has_rows else _axis_to_cut(stage, layouts)
-    if cut is None or not cut.high:
-        return [stage]
+def in_pieces(equation: Equation, cut: Expression, most: int) -> tuple[Equation, Equation]:
+    """The sums of at most so many pieces of the axis `cut`, and the sum of those."""
+    (store,) = equation.stores
     extent = int(cut.high) + 1
-    length = -(-extent // _PIECES)
+    length = -(-extent // most)
     piece = axis("piece", -(-extent // length))
     # Named anew, since the results' axes are about to be renumbered and must not meet these.
     names = {
         old: axis(f"k{n}", length if old is cut else old.extent)
-        for n, old in enumerate(stage.reduction_axes)
+        for n, old in enumerate(equation.reduction_axes)
     }
     summed, position = list(names.values()), affine([(piece, length), (names[cut], 1)])
     guard, body = rewrite(store.value.arguments, None, {**names, cut: position})
 
     pieces = Tensor(f"{store.tensor.name}:pieces", (piece.extent, *store.tensor.shape))
-    whole = layouts[store.tensor]
+    axes = (piece, *equation.axes)
+    first = define(pieces, axes, total(summed, body, all_of([guard, below(position, extent)])))
+    second = define(store.tensor, equation.axes, total([piece], load(pieces, axes)))
+    return first.with_axes(axes_of(pieces.shape)), second
+
+
+def _cut_if_long(stage: Stage, layouts: Layouts) -> list[Stage]:
+    if not isinstance(stage, Equation) or stage.stores[0].value.op != "sum":
+        return [stage]
+    (result,) = stage.writes
+    cut = None if result.has_rows else _axis_to_cut(stage, layouts)
+    if cut is None or not cut.high:
+        return [stage]
+    first, second = in_pieces(stage, cut, _PIECES)
+    (pieces,), whole = first.writes, layouts[result]
     order, lane = (0, *[d + 1 for d in whole.order]), None if whole.lane is None else whole.lane + 1
     layouts[pieces] = Layout(pieces.shape, order, (1, *whole.blocks), lane)
-    axes = (piece, *stage.axes)
-    first = define(pieces, axes, total(summed, body, all_of([guard, below(position, extent)])))
-    second = define(store.tensor, stage.axes, total([piece], load(pieces, axes)))
-    return [first.with_axes(axes_of(pieces.shape)), second]
+    return [first, second]
 
 
 def cut_long_sums(program: Program, layouts: Layouts) -> Program:
-    stages = [new for old in program.stages for new in _in_pieces(old, layouts)]
+    stages = [new for old in program.stages for new in _cut_if_long(old, layouts)]
     return replace(program, stages=tuple(stages))

@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from math import inf
 
-from neuropil.compiler.addresses import Unroller, safe_values
+from neuropil.compiler.addresses import Unroller, safe_index, safe_values
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.schedule import Schedule
 from neuropil.ir import indexing
 from neuropil.ir.arithmetic import add, apply, either, less, logical_not, substitute, where
 from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, axis, constant, node, size, walk
 from neuropil.ir.indexing import affine, all_of, conjuncts
-from neuropil.ir.loops import Carried, Loop, Statement
+from neuropil.ir.loops import Carried, Loop, Read, Statement, Write
 from neuropil.ir.tensor import Kind, Size
 
 Point = dict[Expression, Expression]
@@ -27,6 +27,13 @@ Body = Callable[[Point, Values], tuple[list[Statement], Values]]
 
 _UNROLLED_WORK = 300
 _UNROLLED_ROUNDS = 11
+
+
+def with_term(so_far: Expression, term: Expression) -> Expression:
+    """A sum after one more term, in one instruction where there is one."""
+    if term.op == "negate":
+        return apply("subtract", so_far, term.arguments[0])
+    return apply("fused", *term.arguments, so_far) if term.op == "multiply" else add(so_far, term)
 
 
 class Names:
@@ -180,16 +187,30 @@ class Reduction:
         nodes = len(walk([term], lambda found: found.op != "load"))
         return self.loops(points[0], ranges, initial, body, len(points) * nodes)
 
+    def scatter(self, points: list[Point], condition: Expression = TRUE) -> list[Statement]:
+        """Adds each term to the element that its index names, one after another."""
+        kernel = self.kernel
+        (store,) = kernel.equation.stores
+        value, *index = safe_values(kernel, [store.value, *store.element.arguments])
+        index = safe_index(kernel, store.tensor, index)
+
+        def body(position: Point, carried: Values) -> tuple[list[Statement], Values]:
+            statements: list[Statement] = []
+            for point in points:
+                term, *place = self.unroller.at({**point, **position}, value, *index)
+                address = kernel.plan.layouts[store.tensor].address(place)
+                old = self.names.variable(Kind.FLOAT, kernel.equation.lane is not None)
+                statements += [
+                    Read(old, store.tensor, address),
+                    Write(((store.tensor, address, add(old, term)),), condition),
+                ]
+            return statements, carried
+
+        return self.loops(points[0], (), [], body, work=_UNROLLED_WORK + 1)[0]
+
     def _combine(self, mask: Expression, value: Expression, place: Values, old: Values) -> Values:
         if self.reductions[0].op == "sum":
-            if value.op == "negate":
-                return [where(mask, apply("subtract", old[0], value.arguments[0]), old[0])]
-            new = (
-                apply("fused", *value.arguments, old[0])
-                if value.op == "multiply"
-                else add(old[0], value)
-            )
-            return [where(mask, new, old[0])]
+            return [where(mask, with_term(old[0], value), old[0])]
         if old[0] is constant(-inf) and mask is TRUE:  # the first of an unrolled window
             return [value, *place]
         is_first_nan = all_of([apply("isnan", value), logical_not(apply("isnan", old[0]))])

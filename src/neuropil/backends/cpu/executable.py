@@ -13,15 +13,14 @@ from neuropil.backends.cpu.kernels import compile_kernels
 from neuropil.backends.cpu.runtime.instructions import Instructions
 from neuropil.backends.cpu.runtime.native import runtime
 from neuropil.backends.exchanges import perform
-from neuropil.backends.limits import check_fits
+from neuropil.backends.limits import check_batch, check_fits
 from neuropil.backends.protocol import Peers
 from neuropil.compiler.arena import plan_arena
 from neuropil.compiler.kernel import kernels_of
-from neuropil.errors import DataError
 from neuropil.ir.equations import FAULTS, Exchange
 from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.request import Fault, Port, StoredKey
-from neuropil.ir.tensor import LARGEST_INDEX, Array, Kind, Role, Tensor
+from neuropil.ir.tensor import Array, Kind, Role, Tensor
 
 _FAULTS = [Fault(bits) for bits in range(8)]
 _MOST_BINDINGS = 256
@@ -32,8 +31,7 @@ class _Binding:
 
     def __init__(self, owner: CpuExecutable, rows: int, steps: int) -> None:
         plan, machine, arena = owner.plan, owner.machine, owner.arena
-        if not (0 <= rows <= LARGEST_INDEX and 0 < steps <= LARGEST_INDEX // 64):
-            raise DataError(f"a batch cannot have {rows} rows of {steps} steps")
+        check_batch(rows, steps)
         placed = plan_arena(plan, machine, rows, steps)
         check_fits(placed.size + owner.stored_bytes)
         arena.reserve(placed.size)

@@ -14,15 +14,15 @@ from neuropil.backends.cuda.code import choose_form
 from neuropil.backends.cuda.executable import CudaExecutable
 from neuropil.backends.cuda.planning import build_gpu_plan, gpu_machine, row_block_for
 from neuropil.backends.protocol import Storage
+from neuropil.compiler.explain import explain_stages
 from neuropil.compiler.kernel import Kernel, kernels_of
 from neuropil.compiler.pipeline import build_program
 from neuropil.ir.arithmetic import apply, multiply, total
-from neuropil.ir.equations import Gate, Program, Scan, define
-from neuropil.ir.expression import Expression, axes_of, load
+from neuropil.ir.equations import Program, define
+from neuropil.ir.expression import axes_of, load
 from neuropil.ir.plan import Plan
-from neuropil.ir.printing import indent
 from neuropil.ir.request import Port, Request, StoredKey
-from neuropil.ir.tensor import Array, Role, Size, Tensor
+from neuropil.ir.tensor import Array, Role, Tensor
 from neuropil.ir.traced import TracedNet
 
 
@@ -97,37 +97,14 @@ class CudaDevice:
 
     def explain(self, request: Request, rows: int, steps: int) -> str:
         plan = self.plan(request, self.row_class(rows))
-        described = {k.equation: _describe(k, rows, steps) for k in kernels_of(plan, self.machine)}
-        name = self.arena.driver.name
-        copied = ", ".join(repr(tensor.name) for tensor in plan.program.inputs.values())
-        lines = [
-            f"{len(described)} kernels on {name}; {plan.row_block} rows to a block",
-            f"inputs copied into the arena: {copied or 'none'}",
-        ]
-        for stage in plan.program.stages:
-            if isinstance(stage, Gate):
-                lines.append("gate: nothing changes after a bad loss or index")
-            elif isinstance(stage, Scan):
-                lines.append(f"for each step, {'last' if stage.backward else 'first'} one first:")
-                lines += indent(line for inner in stage.body for line in described.get(inner, ()))
-            elif stage in described:
-                lines += described[stage]
-        return "\n".join(lines)
+        kernels, name = list(kernels_of(plan, self.machine)), self.arena.driver.name
+
+        def facts_of(kernel: Kernel) -> list[str]:
+            form = choose_form(kernel)
+            return [form.describe(), f"{form.blocks(rows, steps)} blocks"]
+
+        heading = f"{len(kernels)} kernels on {name}; {plan.row_block} rows to a block"
+        return "\n".join([heading, *explain_stages(plan, kernels, facts_of)])
 
     def arena_bytes(self, request: Request, rows: int, steps: int) -> int:
         return Placement(self.plan(request, self.row_class(rows)), self.machine, rows, steps).size
-
-
-def _extents(axes: tuple[Expression, ...]) -> str:
-    return ", ".join(a.extent.value if isinstance(a.extent, Size) else str(a.extent) for a in axes)
-
-
-def _describe(kernel: Kernel, rows: int, steps: int) -> list[str]:
-    equation, form = kernel.equation, choose_form(kernel)
-    updated = [tensor.name for tensor in equation.writes if tensor.overwrites]
-    names = dict.fromkeys(equation.fused or [tensor.name for tensor in equation.writes])
-    work = [name for name in names if name not in updated] + [f"update of {n}" for n in updated]
-    facts = [f"over ({_extents(kernel.free)})"]
-    facts += [f"reduces ({_extents(kernel.summed)})"] * bool(kernel.summed)
-    facts += [form.describe(), f"{form.blocks(rows, steps)} blocks"]
-    return [", ".join(work) or "checks", *indent(["; ".join(facts)])]

@@ -20,7 +20,6 @@ from neuropil.backends.cuda.grid import (
     stride,
 )
 from neuropil.backends.cuda.planning import BUSY_THREADS, WARP, assumed_points
-from neuropil.compiler.addresses import Unroller, safe_index, safe_values
 from neuropil.compiler.kernel import Kernel
 from neuropil.compiler.reduction import Names, Point, Reduction, Values
 from neuropil.compiler.schedule import Level, Schedule
@@ -94,7 +93,9 @@ class Direct:
             place, member = modulo(THREAD, teams), floor_divide(THREAD, teams)
         point, is_real = self.space.point(affine([(BLOCK, teams), (place, 1)]))
         if kernel.equation.scatters:
-            return BlockProgram(tuple(self._scatter(point, is_real)), ())
+            # One thread makes all the additions that could meet.
+            additions = self._reduction(kernel, self.summed).scatter([point], is_real)
+            return BlockProgram(tuple(additions), ())
         tail = Tail(kernel, self.names)
         if not kernel.equation.reductions:
             return BlockProgram(tuple(tail.at(point, [], is_real)), ())
@@ -160,21 +161,3 @@ class Direct:
             is_tied = either(apply("equal", ours[0], theirs[0]), all_of([we_are_nan, they_are_nan]))
             is_better = either(is_better, all_of([is_tied, below(theirs[1], ours[1])]))
         return [where(is_better, new, old) for new, old in zip(theirs, ours, strict=True)]
-
-    def _scatter(self, point: Point, is_real: Expression) -> list[Statement]:
-        """One thread makes all the additions that could meet."""
-        kernel, unroller = self.kernel, Unroller(self.kernel)
-        (store,) = kernel.equation.stores
-        (value,) = safe_values(kernel, [store.value])
-        index = safe_index(kernel, store.tensor, safe_values(kernel, store.element.arguments))
-
-        def body(position: Point, carried: Values) -> tuple[list[Statement], Values]:
-            term, *place = unroller.at({**point, **position}, value, *index)
-            address = kernel.plan.layouts[store.tensor].address(place)
-            old = Read(self.names.variable(Kind.FLOAT, False), store.tensor, address)
-            return [
-                old,
-                Write(((store.tensor, address, add(old.variable, term)),), is_real),
-            ], carried
-
-        return self._reduction(kernel, self.summed).loops(point, (), [], body, work=1000)[0]

@@ -11,13 +11,13 @@ from neuropil.backends.cuda.arena import DeviceArena, Inlet, Inputs, Placement, 
 from neuropil.backends.cuda.code import choose_form, ptx_of
 from neuropil.backends.cuda.grid import THREADS, arguments_of
 from neuropil.backends.exchanges import perform
+from neuropil.backends.limits import check_batch
 from neuropil.backends.protocol import Peers
 from neuropil.compiler.kernel import kernels_of
-from neuropil.errors import DataError
 from neuropil.ir.equations import FAULTS, Equation, Exchange, Scan, Stage
 from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.request import Fault, Port, StoredKey
-from neuropil.ir.tensor import LARGEST_INDEX, Array, Role, Tensor
+from neuropil.ir.tensor import Array, Role, Tensor
 from neuropil.memory.devices import Span
 
 _MOST_BINDINGS = 64
@@ -28,8 +28,7 @@ class _Binding:
     """Addresses and graphs for one count of rows and steps."""
 
     def __init__(self, owner: CudaExecutable, rows: int, steps: int) -> None:
-        if not (0 <= rows <= LARGEST_INDEX and 0 < steps <= LARGEST_INDEX // 64):
-            raise DataError(f"a batch cannot have {rows} rows of {steps} steps")
+        check_batch(rows, steps)
         arena, self.sizes = owner.arena, (rows, steps)
         placement = Placement(owner.plan, owner.machine, rows, steps)
         arena.reserve(placement)

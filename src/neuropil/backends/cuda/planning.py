@@ -14,14 +14,13 @@ from neuropil.compiler.finish import clear_before_scatters, shrink_scan_buffers
 from neuropil.compiler.fuse import fuse
 from neuropil.compiler.lanes import stage_inputs
 from neuropil.compiler.layouts import Layouts
+from neuropil.compiler.pieces import in_pieces
 from neuropil.compiler.simplify import prune
-from neuropil.ir.arithmetic import rewrite, total
-from neuropil.ir.equations import Equation, Program, Stage, define
-from neuropil.ir.expression import Expression, axis, load, size
-from neuropil.ir.indexing import affine, all_of, below
+from neuropil.ir.equations import Equation, Program, Stage
+from neuropil.ir.expression import Expression
 from neuropil.ir.layout import plain_layout
 from neuropil.ir.plan import Machine, Plan
-from neuropil.ir.tensor import Role, Size, Tensor
+from neuropil.ir.tensor import Role, Size
 from neuropil.ir.verify import verify_order, verify_program
 
 WARP = 32
@@ -32,7 +31,7 @@ _FEW_ROWS = 8
 """A block of them fills the least that a GPU reads from memory."""
 _ASSUMED_STEPS = 64
 _LONG_SUM = 8192
-_TERMS_OF_A_PART = 1024
+_TERMS_OF_A_PIECE = 1024
 _MOST_SETTINGS = 64
 """In one kernel, whose arguments have a limit."""
 
@@ -79,11 +78,7 @@ def _few_settings(stage: Stage) -> list[Stage]:
 
 
 def _in_two_rounds(stage: Stage, row_block: int) -> list[Stage]:
-    """A long sum with few results would leave most of the GPU idle, and atomics would not repeat.
-
-    d(w)[f] = sum(b, y, x) ...     gives     parts[p, f] = sum(b, r, x) ... with y = p * n + r
-                                             d(w)[f] = sum(p) parts[p, f]
-    """
+    """A long sum with few results would leave most of a GPU idle, and atomics do not repeat."""
     if not isinstance(stage, Equation) or stage.scatters or len(stage.stores) != 1:
         return [stage]
     (store,) = stage.stores
@@ -95,17 +90,5 @@ def _in_two_rounds(stage: Stage, row_block: int) -> list[Stage]:
     if cut is None or terms < _LONG_SUM or not results:
         return [stage]
     extent = assumed_points([cut], row_block)
-    wanted = min(extent, terms // _TERMS_OF_A_PART, 16 * BUSY_THREADS // results, 256)
-    if wanted < 2:
-        return [stage]
-    length = -(-extent // wanted)
-    count = -(-extent // length)
-    part, rest = axis("sum_part", count), axis("sum_rest", length)
-    position = affine([(part, length), (rest, 1)])
-    guard, body = rewrite(store.value.arguments, None, {cut: position})
-    guard = all_of([guard, below(position, size(extent))])
-    parts = Tensor(f"{store.tensor.name}:parts", (count, *store.tensor.shape))
-    axes = (part, *stage.axes)
-    first = define(parts, axes, total([rest if a is cut else a for a in summed], body, guard))
-    second = replace(store, value=total([part], load(parts, axes)))
-    return [first, replace(stage, stores=(second,))]
+    wanted = min(extent, terms // _TERMS_OF_A_PIECE, 16 * BUSY_THREADS // results, 256)
+    return [stage] if wanted < 2 else [*in_pieces(stage, cut, wanted)]

@@ -27,8 +27,8 @@ from neuropil.backends.cuda.grid import (
 from neuropil.backends.cuda.planning import BUSY_THREADS, assumed_points
 from neuropil.compiler.addresses import Unroller, safe_values
 from neuropil.compiler.kernel import Kernel
-from neuropil.compiler.reduction import Names, Point, Values
-from neuropil.ir.arithmetic import add, apply, less, outermost, rewrite, to_float, where
+from neuropil.compiler.reduction import Names, Point, Values, with_term
+from neuropil.ir.arithmetic import less, outermost, rewrite, to_float, where
 from neuropil.ir.expression import ORIGIN, TRUE, ZERO, Expression, constant, loads_in, walk
 from neuropil.ir.indexing import (
     affine,
@@ -251,5 +251,4 @@ class Tiled:
         (term,) = self.unroller.at(
             point, *safe_values(self.kernel, rewrite([self.term], None, known))
         )
-        new = apply("fused", *term.arguments, old) if term.op == "multiply" else add(old, term)
-        return where(all_of(values[mask] for mask in self.masks), new, old)
+        return where(all_of(values[mask] for mask in self.masks), with_term(old, term), old)
