@@ -34,15 +34,20 @@ class CpuDevice:
             sum(layout.elements(1, 1) for layout in self.layouts.values()) * self.dtype.itemsize
         )
         self.arena = SharedArena()
+        self._has_sequences = any(ensemble.sequence for ensemble in net.ensembles.values())
 
     def allocate(self, parameter: str) -> Storage:
         return PackedStorage(self.layouts[parameter], self.dtype)
 
     def row_class(self, rows: int) -> int:
-        """The rows in a block: two vectors of them, or one if that pads much less, or one row."""
+        """The rows in a block: two vectors of them, or one if that pads much less, or one row.
+
+        Threads share a loop over time best by blocks, so sequences get two blocks if they can.
+        """
         lanes = self.machine.lanes
         vectors = -(-rows // lanes)
-        return 1 if rows == 1 else lanes if vectors in (1, 3) else 2 * lanes
+        is_narrow = vectors in (1, 3) or (vectors == 2 and self._has_sequences)
+        return 1 if rows == 1 else lanes if is_narrow else 2 * lanes
 
     def plan(self, request: Request, row_class: int) -> Plan:
         # With neurons in the lanes, a gradient by an input would be a gather.
