@@ -134,6 +134,7 @@ def transposed_axes(equation: Equation, layouts: Mapping[Tensor, Layout]) -> set
 
 def kernels_of(plan: Plan, machine: Machine) -> Iterator[Kernel]:
     """In order, leaving out those over no points, as for the weights of an empty list of edges."""
+    machine = machine.narrowed_to(plan.row_block)
     for stage in plan.program.stages:
         for equation in equations_in([stage]):
             if all(axis.extent for axis in equation.axes):

@@ -22,6 +22,8 @@ from neuropil.ir.tensor import Tensor
 
 _PIECES = 32
 _FEW_RESULTS = 4096
+_MOST_RESULTS, _TERMS_FOR_MOST = 32768, 512
+"""So many still fit one task, which then reads its operands once. Long sums repay their pieces."""
 _MANY_TERMS = 4096
 _MUCH_WORK = 1 << 18
 """Terms of all results together, for one row."""
@@ -34,7 +36,8 @@ def _static_count(axes: tuple[Expression, ...]) -> int:
 def _axis_to_cut(equation: Equation, layouts: Layouts) -> Expression | None:
     """The first long one that no operand has in its lanes or reads from a table."""
     results, terms = _static_count(equation.axes), _static_count(equation.reduction_axes)
-    if results > _FEW_RESULTS or (terms < _MANY_TERMS and terms * results < _MUCH_WORK):
+    most = _MOST_RESULTS if terms >= _TERMS_FOR_MOST else _FEW_RESULTS
+    if results > most or (terms < _MANY_TERMS and terms * results < _MUCH_WORK):
         return None
     if any(read.positional for read in equation.loads):
         return None

@@ -67,7 +67,8 @@ def build_plan(
 ) -> Plan:
     """Kernels for a processor with vector lanes. `schedule` and `lower` then take each in turn."""
     stored = {tensor: parameters[name] for (name, _), tensor in program.stored.items()}
-    layouts = Layouts(stored, program.all_subgroups or program.equations, machine.lanes, row_block)
+    lanes = machine.narrowed_to(row_block).lanes
+    layouts = Layouts(stored, program.all_subgroups or program.equations, lanes, row_block)
     program = _run(stage_inputs, program, layouts)
     program = _run(use_winograd, program, layouts)
     program = _run(cut_long_sums, program, layouts)

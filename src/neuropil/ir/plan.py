@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from neuropil.ir.equations import Program
 from neuropil.ir.layout import Layout
@@ -19,6 +19,10 @@ class Machine:
     threads: int
     first_cache: int = 32 * 1024
     second_cache: int = 512 * 1024
+
+    def narrowed_to(self, row_block: int) -> Machine:
+        """With vectors no longer than a block of rows, if rows are in the lanes."""
+        return replace(self, lanes=row_block) if 1 < row_block < self.lanes else self
 
     def item_bytes(self, tensor: Tensor) -> int:
         if tensor.kind is Kind.INT:

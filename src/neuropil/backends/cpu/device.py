@@ -21,6 +21,8 @@ from neuropil.ir.request import Request, StoredKey
 from neuropil.ir.traced import TracedNet
 
 _MOST_THREADS = 1024
+_NARROW_VECTOR_BYTES = 32
+"""A processor with wider vectors has these too, and few rows waste less of them."""
 
 
 class CpuDevice:
@@ -34,25 +36,28 @@ class CpuDevice:
             sum(layout.elements(1, 1) for layout in self.layouts.values()) * self.dtype.itemsize
         )
         self.arena = SharedArena()
+        self._fewest_lanes = min(self.machine.lanes, _NARROW_VECTOR_BYTES // self.dtype.itemsize)
         self._has_sequences = any(ensemble.sequence for ensemble in net.ensembles.values())
 
     def allocate(self, parameter: str) -> Storage:
         return PackedStorage(self.layouts[parameter], self.dtype)
 
     def row_class(self, rows: int) -> int:
-        """The rows in a block: two vectors of them, or one if that pads much less, or one row.
+        """The rows in a block: two vectors of them, or less if that pads much less, or one row.
 
         Threads share a loop over time best by blocks, so sequences get two blocks if they can.
         """
+        if rows <= self._fewest_lanes:
+            return 1 if rows == 1 else self._fewest_lanes
         lanes = self.machine.lanes
         vectors = -(-rows // lanes)
         is_narrow = vectors in (1, 3) or (vectors == 2 and self._has_sequences)
-        return 1 if rows == 1 else lanes if is_narrow else 2 * lanes
+        return lanes if is_narrow else 2 * lanes
 
     def plan(self, request: Request, row_class: int) -> Plan:
         # With neurons in the lanes, a gradient by an input would be a gather.
         if row_class == 1 and (request.rules or request.gradients):
-            row_class = self.machine.lanes
+            row_class = self._fewest_lanes
         return build_plan(build_program(self.net, request), self.layouts, self.machine, row_class)
 
     def compile(
