@@ -52,14 +52,15 @@ def test_a_training_step_compiles_to_that_processors_vectors(other, vector_produ
 
 @pytest.mark.parametrize(("lanes", "registers"), [(16, 32), (4, 32)], ids=["avx512", "neon"])
 @pytest.mark.parametrize("seed", [None, 1, 2, 3])
-def test_plans_for_other_widths_give_the_same_results(lanes, registers, seed, monkeypatch):
+@pytest.mark.parametrize("rows", [5, 37])
+def test_plans_for_other_widths_give_the_same_results(lanes, registers, seed, rows, monkeypatch):
     """LLVM runs vectors of any width here, so those processors' layouts and tiles can be run."""
     random = np.random.default_rng(0)
     if seed is None:
-        net, batch = small_net(), (random.normal(size=(37, 3, 9, 9)), random.integers(10, size=37))
+        net, batch = small_net(), (random.normal(size=(rows, 3, 9, 9)), np.arange(rows) % 10)
     else:
         net, x = random_net(seed)
-        batch = {"x": x}
+        batch = {"x": x[:rows]}
     monkeypatch.setattr(
         target.Target,
         "machine",
@@ -67,7 +68,7 @@ def test_plans_for_other_widths_give_the_same_results(lanes, registers, seed, mo
     )
     models = [nl.Model(net, device=name) for name in ("cpu", "reference")]
     for model in models:
-        nl.Trainer(model, optim.SGD(0.1), batch_size=37).step(batch)
+        nl.Trainer(model, optim.SGD(0.1), batch_size=rows).step(batch)
     for name, expected in models[1].state_dict().items():
         np.testing.assert_allclose(models[0].params[name].value, expected, rtol=1e-4, atol=1e-5)
 

@@ -9,8 +9,10 @@ from oracle import assert_close, wired
 
 import neuropil as nl
 from neuropil import layers, losses, ops, optim
+from neuropil.backends.cpu.target import Target
 from neuropil.compiler.pipeline import build_program
 from neuropil.errors import CompilerError
+from neuropil.ir.plan import Machine
 from neuropil.ir.request import Request
 from neuropil.ir.verify import verify_order, verify_program
 from neuropil.language.tracing import trace_net
@@ -95,6 +97,41 @@ def test_long_sums_with_few_results_go_in_pieces():
     text = agree(*regression((2, 67, 71), build, 9)).explain()
     for name in ("d(conv2d1.weight)", "batch_norm1:sum", "mse1:sum"):
         assert f"{name}:pieces" in text
+
+
+def test_a_long_sum_with_more_results_goes_in_pieces_only_if_it_is_longer():
+    def explained(side):
+        net, batch = regression((70, side, side), lambda x: layers.conv2d(x, 61, 1), 2)
+        return agree(net, batch).explain()
+
+    assert "d(conv2d1.weight):pieces" in explained(23)
+    assert "d(conv2d1.weight):pieces" not in explained(9)
+
+
+@pytest.fixture
+def wide_vectors(monkeypatch):
+    monkeypatch.setattr(
+        Target, "machine", lambda _, size, threads: Machine(64 // size, 32, size, threads)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "rows", "lanes"), [("float32", 7, 8), ("float64", 3, 4)])
+def test_few_rows_take_half_vectors_on_the_same_parameters(wide_vectors, dtype, rows, lanes):
+    def build(x):
+        hidden = layers.tanh(layers.batch_norm(layers.conv2d(x, 71, 3, padding=1, bias=False)))
+        return layers.dense(layers.flatten(hidden), 19)
+
+    model = agree(*regression((67, 16, 12), build, rows), dtype)
+    text = model.explain(rows)
+    assert f"{lanes} lanes; {lanes} rows to a block" in text
+    assert ":winograd" in text
+    assert f"{2 * lanes} lanes" in model.explain(lanes + 1)
+
+
+def test_two_vectors_of_sequences_are_two_blocks(wide_vectors):
+    model = nl.Model(leaky_net(1))
+    assert "16 rows to a block" in model.explain(32, steps=5)
+    assert "32 rows to a block" in model.explain(64, steps=5)
 
 
 class Leaky(nl.Neuron):
