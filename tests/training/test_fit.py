@@ -141,8 +141,16 @@ def test_an_iterable_too_short_for_the_place_reached():
     assert (trainer.epoch, trainer.iteration) == (1, 5)
 
 
+@pytest.fixture
+def foreground():
+    """A shell's background job starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.mark.parametrize("interrupted", [1, 3, 4])
-def test_ctrl_c_within_an_update_loses_nothing(interrupted, monkeypatch):
+def test_ctrl_c_within_an_update_loses_nothing(interrupted, monkeypatch, foreground):
     whole, trainer = new_trainer(), new_trainer()
     whole.fit(DATA, epochs=3)
     update, handler = trainer._updater.update, signal.getsignal(signal.SIGINT)
@@ -162,7 +170,7 @@ def test_ctrl_c_within_an_update_loses_nothing(interrupted, monkeypatch):
     assert_same_bits(trainer.model.state_dict(), whole.model.state_dict())
 
 
-def test_ctrl_c_while_waiting_for_data_acts_at_once():
+def test_ctrl_c_while_waiting_for_data_acts_at_once(foreground):
     def waiting():
         yield BATCHES[0]
         signal.raise_signal(signal.SIGINT)
