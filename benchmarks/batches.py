@@ -9,7 +9,7 @@ from benchmarks import measure
 from benchmarks import workloads as w
 
 LARGEST, ANCHOR = 70, 64
-PASSES, RUNS = 7, 3
+PASSES, RUNS = 25, 3
 NETS = {
     "dense": w.Workload(ANCHOR, (784,), w.head(512, 512, 10), "adam"),
     "convolutional": w.Workload(ANCHOR, (3, 24, 24), (*w.stage(16), *w.stage(32), w.Dense(10))),

@@ -145,6 +145,7 @@ class Thresholds:
     few_steps: int = 16  # likewise on a sequence this short
     part_cycles: int = 3000  # handing less work to another core costs more than it saves
     shared_run_cycles: int = 100_000  # a shorter run loses more to moving data between caches
+    shared_scan_factor: int = 2  # a scan by rows moves less of it, so its cycles count for more
     borrowed_bytes: int = 1 << 17  # copying a smaller input is as quick as pointing kernels at it
     stolen_cycles: int = 100_000  # a thread's share is cut up only into parts this long
     parts_per_thread: int = 8  # more parts even out the threads no better

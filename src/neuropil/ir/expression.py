@@ -127,6 +127,8 @@ def make_node(
         made.axes = frozenset((made,))
     elif op in REDUCTIONS or op == "any":
         made.axes -= frozenset(value)
+    elif op == "one_lane":
+        made.axes -= {value[0]}
     elif op == "transform":
         made.axes -= frozenset(value[0])
     with _interning:

@@ -197,7 +197,7 @@ OPS: dict[str, Op] = {
     "nonnegative": Op(Kind.BOOL, 1, lambda x: x >= 0),
 
     # Reductions: `sum[axes](guard, term)`. An `argmax` also has the position of each term.
-    "sum": Op(Kind.FLOAT, 2, None, (None, _unchanged), cycles=0.5),
+    "sum": Op(Kind.FLOAT, 2, None, (None, _unchanged), cycles=0.5, last=Form.LOWERING),
     "max": Op(Kind.FLOAT, 2, None, (None, _unchanged), cycles=0.5, last=Form.LOWERING),
     "argmax": _index(3, last=Form.LOWERING),
 
@@ -205,10 +205,12 @@ OPS: dict[str, Op] = {
     "transform": Op(Kind.FLOAT, 3, cycles=10, first=Form.PLAN, last=Form.PLAN),
     "choose": _machine(None, last=Form.LOWERING),
 
-    # Only in loops, where a `sum` or an `any` is over the lanes of a vector.
+    # Only in loops, where `any` is over the lanes of a vector.
     "variable": Op(None, None, first=Form.LOWERING),
     "read": Op(None, 1, first=Form.LOWERING),  # [tensor](address), which no other point writes
     "column": Op(None, None, first=Form.LOWERING),  # [n](vector..., lane): row n of their transpose
+    "lane_sums": _machine(None),  # (vector...): lane n has the sum of the lanes of vector n
+    "one_lane": _machine(1),  # [lane, n](vector)
     "word": _index(2, first=Form.LOWERING),  # [tensor](address, count): so many flags, as bits
     "count_bits": _index(1, first=Form.LOWERING),
     "lowest_bit": _index(1, first=Form.LOWERING),  # its place

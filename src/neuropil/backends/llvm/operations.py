@@ -126,11 +126,22 @@ def _any_lane(builder: Builder, _: Expression, x: Value) -> Value:
     return builder.pure(builder.call_text("vector.reduce.or", "i1", [x]), "i1", 0, [x])
 
 
-def _sum_of_lanes(builder: Builder, _: Expression, guard: Value, x: Value) -> Value:
-    while x.lanes > 1:
-        half = x.lanes // 2
-        x = builder.binary("fadd", *[builder.shuffle(x, x, range(n, n + half)) for n in (0, half)])
-    return builder.pure(f"extractelement {x.typed}, i64 0", x.element, 0, (x,))
+def _lane_sums(builder: Builder, _: Expression, *operands: Value) -> Value:
+    """Each round adds the two halves of every sum's lanes, and packs two vectors into one."""
+    vectors, width = list(operands), operands[0].lanes
+    vectors += vectors[-1:] * ((1 << (len(vectors) - 1).bit_length()) - len(vectors))
+    while width := width // 2:
+        places = range(vectors[0].lanes * min(len(vectors), 2))
+        halves = [[n for n in places if n & width == half] for half in (0, width)]
+        vectors = [
+            builder.binary("fadd", *[builder.shuffle(*pair, half) for half in halves])
+            for pair in zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        ]
+    return vectors[0]
+
+
+def _one_lane(builder: Builder, node: Expression, x: Value) -> Value:
+    return builder.pure(f"extractelement {x.typed}, i64 {node.value[1]}", x.element, 0, (x,))
 
 
 def _column(builder: Builder, node: Expression, *operands: Value) -> Value:
@@ -190,6 +201,6 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "affine": _affine, "where": _where, "equal": _equal, "clamp": _clamp, "to_int": _to_int,
     "floor_divide": _floor_divide, "modulo": _modulo, "hash": _hash,
     "lowest_bit": _lowest_bit, "without_lowest_bit": _without_lowest_bit,
-    "any": _any_lane, "sum": _sum_of_lanes, "column": _column,
+    "any": _any_lane, "lane_sums": _lane_sums, "one_lane": _one_lane, "column": _column,
     "two_to": _two_to, "mantissa": _mantissa, "exponent": _exponent,
 }  # fmt: skip

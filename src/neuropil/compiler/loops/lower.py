@@ -61,8 +61,7 @@ def lower(kernel: Kernel, schedule: Schedule) -> Loops:
         if not kernel.equation.reductions:
             return tail.store_tile(points, [[] for _ in points])
         loops, totals = reduction.accumulate(points, reduction.neutral() * len(points))
-        results = [reduction.results(own) for own in reduction.by_point(totals)]
-        return loops + tail.store_tile(points, results)
+        return loops + tail.store_tile(points, reduction.results(totals))
 
     scratch: tuple[Tensor, ...] = ()
     if schedule.chunk:
@@ -191,8 +190,7 @@ class _PartialSums:
 
         def finish(points: list[Point]) -> list[Statement]:
             reads = self._reads(self.scratch, points)
-            sums = self.reduction.by_point([read.variable for read in reads])
-            results = list(map(self.reduction.results, sums))
+            results = self.reduction.results([read.variable for read in reads])
             return [*reads, *tail.store_tile(points, results)]
 
         whole = [Range(ORIGIN, count) for count in self.reduction.counts]

@@ -46,7 +46,7 @@ from neuropil.ir.expression import (
 )
 from neuropil.ir.indexing import affine, all_of, conjuncts, greatest, least, plus
 from neuropil.ir.loops import Read, Statement
-from neuropil.ir.tensor import Kind, Tensor
+from neuropil.ir.tensor import Kind, Size, Tensor
 
 Body = Callable[[Point, bool, Values], tuple[list[Statement], Values]]
 """From where the summed axes are, whether that is in the fringe, and the carried values, to
@@ -149,7 +149,7 @@ class Reduction:
             lists, depth = self.entries, depth + 1
         elif is_range and is_even:
             lists = self.limits
-        elif is_range and self._ends_are_in_outer_lanes(condition):
+        elif is_range and self._ends_are_in_outer_lanes(condition) and not self._is_brief():
             lists = self.uneven
         elif depth < 0:
             lists = [self.outer_masks]
@@ -157,6 +157,13 @@ class Reduction:
             lists = self.masks
         lists[depth].append(condition)
         return lists
+
+    def _is_brief(self) -> bool:
+        """A sum over a few vectors of rows masks them all, which costs less than two loops."""
+        lane, plan = self.kernel.equation.lane, self.kernel.plan
+        if self.kernel.summed != (lane,) or lane is None or lane.extent is not Size.ROWS:
+            return False
+        return plan.vectors_along(Size.ROWS) <= THRESHOLDS.counted_vectors
 
     def _ends_are_in_outer_lanes(self, condition: Expression) -> bool:
         lanes = {self.names.lane, self.kernel.equation.lane}
@@ -349,16 +356,22 @@ class Reduction:
         is_better = beats(new[0], old[0])
         return [where(is_better, taken, kept) for taken, kept in zip(new, old, strict=True)]
 
-    def results(self, accumulators: Values) -> Values:
-        """What each of the equation's reductions comes to, from one point's accumulators."""
+    def results(self, accumulators: Values) -> list[Values]:
+        """What the equation's reductions come to at each point of a tile."""
         if not self.kernel.is_sum:
-            return [accumulators[reduction.op == "argmax"] for reduction in self.reductions]
-        if self.kernel.equation.lane not in self.kernel.summed:
-            return accumulators
-        return list(map(self._over_lanes, accumulators))
+            points = self.by_point(accumulators)
+            return [[own[each.op == "argmax"] for each in self.reductions] for own in points]
+        is_along_lanes = self.kernel.equation.lane in self.kernel.summed
+        return self.by_point(self._over_lanes(accumulators) if is_along_lanes else accumulators)
 
-    def _over_lanes(self, sums: Expression) -> Expression:
-        if self.names.lane in sums.axes:
-            return make_node("sum", Kind.FLOAT, (TRUE, sums), (self.names.lane,))
-        # The terms have folded to a scalar, which stands for every lane.
-        return apply("multiply", sums, self.kernel.machine.lanes)
+    def _over_lanes(self, sums: Values) -> Values:
+        """Vectors that are added up together share their shuffles."""
+        lane, lanes = self.names.lane, self.kernel.machine.lanes
+        # Where the terms have folded to a scalar, that stands for every lane.
+        totals = {each: apply("multiply", each, lanes) for each in sums if lane not in each.axes}
+        vectors = [each for each in sums if lane in each.axes]
+        for first in range(0, len(vectors), lanes):
+            joint = make_node("lane_sums", Kind.FLOAT, tuple(vectors[first : first + lanes]))
+            for number, vector in enumerate(joint.arguments):
+                totals[vector] = make_node("one_lane", Kind.FLOAT, (joint,), (lane, number))
+        return [totals[each] for each in sums]

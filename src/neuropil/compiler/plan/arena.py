@@ -69,7 +69,8 @@ def plan_arena(plan: Plan, machine: Machine, run_sizes: Sizes) -> Arena:
     """The largest first, each at the lowest offset that is free for all of its life."""
     spans = lifetimes(plan)
     rows = -(-run_sizes[Size.ROWS] // plan.row_block) * plan.row_block
-    # A GPU has threads for whole blocks of rows. A processor's vector may overrun either end.
+    # A GPU has threads for whole blocks of rows. A processor's vectors may overrun either end, and
+    # read an input for a whole block of rows.
     padded = {**run_sizes, Size.ROWS: rows} if machine.lanes == 1 else run_sizes
     margin = 0 if machine.lanes == 1 else 2 * ALIGNMENT
     sizes = {}
@@ -80,4 +81,4 @@ def plan_arena(plan: Plan, machine: Machine, run_sizes: Sizes) -> Arena:
     places = _lowest_offsets([(sizes[tensor], *spans[tensor]) for tensor in largest_first])
     offsets = {tensor: margin + at for tensor, at in zip(largest_first, places, strict=True)}
     end = max((at + sizes[tensor] for tensor, at in offsets.items()), default=0)
-    return Arena(offsets, sizes, end + margin)
+    return Arena(offsets, sizes, end + (margin and max(margin, plan.row_block * machine.float_bytes)))

@@ -31,7 +31,9 @@ class Instructions:
     ) -> None:
         def cycles(stage: Stage, own: Sizes) -> float:
             compiled = [kernels[e].kernel for e in equations_in([stage]) if e in kernels]
-            return sum(kernel.cycles(own) * kernel.calls(own) for kernel in compiled)
+            work = sum(kernel.cycles(own) * kernel.calls(own) for kernel in compiled)
+            has_blocks = any(0 < kernel.scan_rows < own[Size.ROWS] for kernel in compiled)
+            return work * (THRESHOLDS.shared_scan_factor if has_blocks else 1)
 
         whole = sum(cycles(stage, sizes) for stage in plan.program.stages)
         is_long = whole * sizes.get(Size.STRETCHES, 1) >= THRESHOLDS.shared_run_cycles
