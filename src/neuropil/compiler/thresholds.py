@@ -32,7 +32,7 @@ class Thresholds:
     scalar_store_cycles: float = 1  # single numbers have addresses of their own to work out
     repacking_cycles: float = 8  # to read a vector, transpose it with its square, and write it
     gathered_lane_cycles: float = 1.5  # a gather reads its lanes one by one
-    joining_cycles: float = 4  # to add up the lanes of a sum that runs along them
+    joining_cycles: float = 1.5  # for each sum along the lanes, as a tile adds them up together
     tile_side: int = 4  # about so many points of a tile share each operand
     summed_lanes_factor: float = 1.25  # such a sum loads more, and nothing fuses with it
     guarded_lanes_factor: float = 1.3  # lanes that differ in their windows' ends need masks
