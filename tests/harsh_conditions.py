@@ -64,6 +64,7 @@ def treat_small_nets_as_large(monkeypatch):
         part_cycles=10,
         shared_run_cycles=10,
     )
+    take_leaps_wherever_they_fit(monkeypatch)
 
 
 def use_winograd_wherever_it_fits(monkeypatch):
@@ -85,6 +86,12 @@ def treat_short_runs_as_long(monkeypatch):
 
 
 def use_events_wherever_they_fit(monkeypatch):
-    """And share their edges among threads, and prefetch them."""
-    least = ("event_neurons", "event_sources", "event_edges", "event_fan_in")
+    """And share their edges among threads, prefetch them, and mark their flags."""
+    least = ("event_neurons", "event_sources", "event_edges", "event_fan_in", "least_marks")
     set_thresholds(monkeypatch, part_edges=4, prefetched_elements=8, **dict.fromkeys(least, 0))
+    set_thresholds(monkeypatch, marked_flags=64)
+    take_leaps_wherever_they_fit(monkeypatch)
+
+
+def take_leaps_wherever_they_fit(monkeypatch):
+    set_thresholds(monkeypatch, shortest_leap=1, longest_leap=5, part_neurons=1)

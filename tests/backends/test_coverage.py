@@ -24,7 +24,7 @@ from neuropil.language.tracing import trace_net
 
 X = load(Tensor("x", ()))
 EXPANSIONS = Functions(4).expansions.keys()
-LOWERED = {"load", "max", "argmax", "transform"}
+LOWERED = {"load", "sum", "max", "argmax", "transform"}
 """These become reads, loops and unrolled sums."""
 
 

@@ -15,6 +15,7 @@ import neuropil as nl
 from neuropil.backends.cpu.writing import write_kernel
 from neuropil.compiler.loops.kernel import kernels_of
 from neuropil.ir.equations import Mode
+from neuropil.ir.program import Scan
 from neuropil.ir.request import Request
 
 # A wider search: NEUROPIL_SEEDS=1000 pytest tests/compiler/test_random_spiking.py
@@ -40,6 +41,7 @@ def at_events(seed, monkeypatch, threads=None):
 
 def test_the_seeds_take_every_path(monkeypatch):
     modes, names, table_types, is_prefetched = set(), set(), set(), False
+    leaps = set()
     for seed in DEFAULT_SEEDS:
         model, case = at_events(seed, monkeypatch)
         learning = Request("train", loss=True, gradients=tuple(model.params))
@@ -47,6 +49,8 @@ def test_the_seeds_take_every_path(monkeypatch):
             plan, machine = model._engine.device.plan(request, 1), model._engine.device.machine
             at_edges = (k for k in kernels_of(plan, machine) if k.equation.loops)
             is_prefetched = is_prefetched or any("prefetch" in write_kernel(k)[0] for k in at_edges)
+            for scan in (stage for stage in plan.program.stages if isinstance(stage, Scan)):
+                leaps.update((scan.backward, equation.stores[0].mode) for equation in scan.parted)
             for equation in plan.program.equations:
                 table_types.update(t.data.dtype.name for t in equation.reads if t.data is not None)
                 modes.update(store.mode for store in equation.stores if equation.flags)
@@ -54,7 +58,8 @@ def test_the_seeds_take_every_path(monkeypatch):
         monkeypatch.undo()
     assert modes >= {Mode.ASSIGN, Mode.SPREAD, Mode.PUT}
     assert is_prefetched and table_types == {"int16", "int32"}
-    assert names >= {"d(at events", "ceat events", "cebusy"}
+    assert names >= {"d(at events", "ceat events", "cebusy", "cemarks"}
+    assert leaps == {(False, Mode.SPREAD), (False, Mode.ASSIGN), (True, Mode.ASSIGN)}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -87,6 +87,11 @@ def explain_stages(plan: Plan, kernels: Iterable[Kernel], facts_of: Facts) -> li
             )
         elif isinstance(stage, Scan):
             lines.append(f"for each step, {'last' if stage.backward else 'first'} one first:")
+            if stage.leap:
+                steps, parts, _ = stage.leap
+                lines += indent(
+                    [f"the neurons are in {parts} parts, which meet every {steps} steps"]
+                )
             lines += indent(line for inner in stage.body for line in described.get(inner, ()))
         elif isinstance(stage, Sweep):
             lines.append(

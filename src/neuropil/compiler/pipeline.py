@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from neuropil.compiler.events.lists import keep_spikes_as_flags, list_events
+from neuropil.compiler.events.marks import mark_events
 from neuropil.compiler.events.sums import sum_at_events
 from neuropil.compiler.events.synapses import update_at_events
 from neuropil.compiler.events.tables import shrink_tables
@@ -47,6 +48,7 @@ from neuropil.compiler.plan.gpu import (
 from neuropil.compiler.plan.gpu_scans import turn_weights_for_scans
 from neuropil.compiler.plan.lanes import choose_lanes
 from neuropil.compiler.plan.layouts import choose_layouts
+from neuropil.compiler.plan.leaps import take_leaps
 from neuropil.compiler.plan.margins import add_margins
 from neuropil.compiler.plan.phases import split_phases
 from neuropil.compiler.plan.pieces import cut_long_sums
@@ -115,7 +117,7 @@ def build_plan(
     plan = run(use_winograd, plan)
     plan = run(split_phases, plan)
     plan = run(update_at_events, plan, machine.threads)
-    plan = run(sum_at_events, plan, machine.threads)
+    plan = run(sum_at_events, plan, machine)
     plan = run(list_events, plan)
     plan = run(keep_spikes_as_flags, plan)
     plan = run(drop_unread_stores, plan)
@@ -126,12 +128,14 @@ def build_plan(
     plan = run(fuse, plan)
     plan = run(drop_unread_stores, plan)
     plan = run(skip_what_is_not_read, plan)
+    plan = run(mark_events, plan)
     plan = run(shrink_scan_buffers, plan)
     plan = run(clear_before_scatters, plan)
     plan = run(hoist_from_sweeps, plan)
     plan = run(keep_gathered_weights, plan)
     plan = run(drop_known_conditions, plan)
     plan = run(shrink_tables, plan)
+    plan = run(take_leaps, plan, machine)
     return verified(plan)
 
 

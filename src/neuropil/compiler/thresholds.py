@@ -92,6 +92,8 @@ class Thresholds:
     most_spread_terms: int = 1 << 16  # a spread sum has no legs, so a longer one might drift
     part_edges: int = 1 << 20  # the few of so many that a step visits are worth a thread
     prefetched_elements: int = 1 << 18  # a smaller tensor stays in the second cache
+    marked_flags: int = 1024  # looking at so many costs about as much as looking at all marks
+    least_marks: int = 24  # with fewer, most are set or the flags are few
     assumed_activity: float = 0.003  # the share of sources with an event, for sharing out work
     listed_events: int = (
         1 << 22
@@ -149,6 +151,13 @@ class Thresholds:
     borrowed_bytes: int = 1 << 17  # copying a smaller input is as quick as pointing kernels at it
     stolen_cycles: int = 100_000  # a thread's share is cut up only into parts this long
     parts_per_thread: int = 8  # more parts even out the threads no better
+
+    # Leaps of a scan
+    shortest_leap: int = 4  # fewer steps do not repay loading a part's state
+    longest_leap: int = 32  # more gain little, and make the rings longer
+    part_neurons: int = 1024  # so many for a leap are worth a thread
+    neuron_floats: int = 5  # that a step of a simple spiking neuron touches
+    most_parts: int = 16  # for the cache's sake; each makes the tables of edges longer
 
     # GPUs
     gpu_busy_threads: int = 1 << 16  # about what it takes to keep a large GPU busy

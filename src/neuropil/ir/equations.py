@@ -43,6 +43,7 @@ class Mode(Enum):
     FLAG = "|="  # raises the flag at the index if the condition holds anywhere
     # Only plans for the CPU have these. `compiler/events/` describes them.
     SPREAD = "+>"  # a scatter in parts, which clears its own tensor and may add to later steps
+    MARK = "?="  # stores the step, if the condition holds at any point with this index
     APPEND = "<<"  # at the end of a list, whose count the equation's last store keeps
 
 
@@ -222,7 +223,8 @@ def part_width(count: int, parts: int) -> int:
 
 def reads_own_last_step(equation: Equation, read: Expression) -> bool:
     """Whether an element is read only by the very point that replaces it, a step later."""
-    is_plain = not equation.reductions and all(s.mode is Mode.ASSIGN for s in equation.stores)
+    modes = {store.mode for store in equation.stores}
+    is_plain = not equation.reductions and modes <= {Mode.ASSIGN, Mode.MARK}
     if (
         not is_plain
         or read.value not in equation.writes

@@ -105,7 +105,8 @@ def show_stages(stages: Iterable[Stage], names: TensorNames | None = None) -> li
     lines, names = [], TensorNames() if names is None else names
     for stage in stages:
         if isinstance(stage, Scan):
-            lines.append("scan backward:" if stage.backward else "scan:")
+            leap = f" with {stage.leap}" if stage.leap else ""
+            lines.append(f"scan{' backward' * stage.backward}{leap}:")
             lines += indent(show_stages(stage.body, names))
         elif isinstance(stage, Exchange):
             lines.append(" ".join([stage.kind, *[names[tensor] for tensor in stage.tensors]]))

@@ -66,6 +66,14 @@ class EquationSet(Interface):
         return replace(self, equations=tuple(new for old in self.equations for new in change(old)))
 
 
+class Leap(NamedTuple):
+    """A thread takes one part of the neurons through so many steps of a scan's first equations."""
+
+    steps: int
+    parts: int
+    equations: int
+
+
 @dataclass(frozen=True, eq=False)
 class Scan:
     """A loop over the axis `step`. Its equations run in order for one step, then for the next."""
@@ -73,6 +81,8 @@ class Scan:
     body: tuple[Equation, ...]
     step: Expression
     backward: bool
+    leap: Leap | None = None
+    """Only plans for the CPU have one. Taking one step after another is right all the same."""
 
     @property
     def reads(self) -> list[Tensor]:
@@ -81,6 +91,27 @@ class Scan:
     @property
     def writes(self) -> list[Tensor]:
         return [tensor for inner in self.body for tensor in inner.writes]
+
+    @property
+    def parted(self) -> tuple[Equation, ...]:
+        return self.body[: self.leap.equations] if self.leap else ()
+
+    def reads_of_others(self, equation: Equation) -> list[Expression]:
+        """Of what the scan computes for other neurons than the one at hand."""
+        written, shape = set(self.writes), tuple(axis.extent for axis in equation.axes)
+        return [
+            read
+            for read in equation.loads
+            if read.value in written
+            if (read.value.shape, read.arguments[2:]) != (shape, equation.axes[2:])
+        ]
+
+    def reads_across_parts(self) -> list[Expression]:
+        """Of what another thread may have taken a whole leap further."""
+        written = {tensor for inner in self.parted for tensor in inner.writes}
+        reads = [read for inner in self.parted for read in self.reads_of_others(inner)]
+        reads += [read for inner in self.body[len(self.parted) :] for read in inner.loads]
+        return [read for read in reads if read.value in written]
 
 
 @dataclass(frozen=True, eq=False)

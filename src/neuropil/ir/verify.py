@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import TypeVar
 
 from neuropil.errors import CompilerError
@@ -131,7 +132,7 @@ def _verify_equation(equation: Equation) -> None:
     for store in equation.stores:
         free = store.value.axes.union(store.guard.axes, *[index.axes for index in store.index])
         _require(free <= set(equation.axes), "every axis is bound", equation)
-        kind = Kind.BOOL if store.mode is Mode.FLAG else store.tensor.kind
+        kind = Kind.BOOL if store.mode in (Mode.FLAG, Mode.MARK) else store.tensor.kind
         _require(store.value.kind is kind, "a value has its tensor's kind", equation)
         if store.mode is Mode.ASSIGN:
             shape = tuple(axis.extent for axis in equation.axes)
@@ -194,6 +195,10 @@ def _verify_gate(program: Program) -> None:
 def _verify_layouts(plan: Plan) -> None:
     scans = {t: s for s in plan.program.stages if isinstance(s, Scan) for t in s.writes}
     for stage in plan.program.stages:
+        if isinstance(stage, Scan) and stage.leap:
+            for read in stage.reads_across_parts():
+                needed = max(map(abs, step_offsets(read))) + stage.leap.steps
+                _require(needed <= (plan.layouts[read.value].ring or inf), "a ring outlasts a leap")
         for equation in equations_in([stage]):
             for tensor in equation.reads + equation.writes:
                 has_layout = tensor in plan.layouts and plan.layouts[tensor].shape == tensor.shape

@@ -13,7 +13,7 @@ from neuropil.backends.llvm.values import Builder, Scope, Value, literal, stored
 from neuropil.errors import CompilerError
 from neuropil.ir.equations import FLAGS_AT_ONCE
 from neuropil.ir.expression import TRUE, Expression, walk
-from neuropil.ir.indexing import greatest, plus, terms_of
+from neuropil.ir.indexing import affine, greatest, minus, plus, terms_of
 from neuropil.ir.loops import Loop, Loops, Prefetch, Read, Statement, Write
 from neuropil.ir.plan import Machine
 from neuropil.ir.tensor import Kind, Tensor
@@ -82,11 +82,15 @@ class Emitter:
             return self._load(node.value, node.arguments[0], pinned=False)
         if node.op == "word":
             return self._word(node.value, *node.arguments)
-        pointers = [self._pointer(read.value, read.arguments[0]) for read in node.arguments[1:]]
-        pointer, lanes = (
-            builder.select(self.value(node.arguments[0]), *pointers),
-            self.machine.lanes,
-        )
+        # What the two addresses share is added after the choice, which inner loops then lack.
+        condition, *reads = node.arguments
+        first, second = (terms_of(read.arguments[0]) for read in reads)
+        shared = {atom: n for atom, n in first[0].items() if second[0].get(atom) == n}
+        common = affine(shared.items(), first[1])
+        options = [self._pointer(read.value, minus(read.arguments[0], common)) for read in reads]
+        chosen = builder.select(self.value(condition), *options)
+        pointer, lanes = self._base(reads[0].value, chosen, shared), self.machine.lanes
+        pointer = self._advance(reads[0].value, pointer, literal(first[1], "i64"))
         text = f"load {type_of(builder.float_element, lanes)}, {pointer.typed}{self._aligned}"
         return builder.pure(text, builder.float_element, lanes, (pointer,))
 
@@ -119,12 +123,12 @@ class Emitter:
         terms, offset = terms_of(address)
         key = (tensor, *terms.items())  # most addresses of a tile differ by their offset alone
         if key not in self.values:
-            self._bind(key, self._base(tensor, terms))
+            self._bind(key, self._base(tensor, self.pointers[tensor], terms))
         base = self.values[key]
         return self._advance(tensor, base, literal(offset, "i64")) if offset else base
 
-    def _base(self, tensor: Tensor, terms: dict[Expression, int]) -> Value:
-        builder, pointer = self.builder, self.pointers[tensor]
+    def _base(self, tensor: Tensor, pointer: Value, terms: dict[Expression, int]) -> Value:
+        builder = self.builder
         varying = {atom: factor for atom, factor in terms.items() if self.lane in atom.axes}
         scalars = [(self.value(a), factor) for a, factor in terms.items() if a not in varying]
         for depth in sorted({value.depth for value, _ in scalars}):

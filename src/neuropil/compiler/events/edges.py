@@ -4,7 +4,7 @@
                        gives     for j, for m < count'[j]: ... x[j] ...
                                  with n = sinks[start'[j] + m]
 
-Each source's edges are in parts, one for each thread.
+Each source's edges are in parts, which threads can take side by side.
 """
 
 from __future__ import annotations
@@ -82,20 +82,17 @@ def by_source(
     conditions: Sequence[Expression],
     source: Expression,
     index: dict[int, Expression],
-    parting: Callable[[int], tuple[Expression, int]],
+    own_part: Expression,
+    parts: int,
     order: Expression | None = None,
 ) -> BySource:
-    """`parting` takes the count of edges. It gives the part of each, and the count of parts.
-
-    With `order`, that rises among the edges of one source.
-    """
+    """With `order`, that rises among the edges of one source."""
     shape = [cast(int, source.value.shape[dimension]) for dimension in index]
     inside = map(within, index.values(), shape)
     points = list_points(list(axes), [*conditions, *inside])
     if order is not None:
         ranks = np.argsort(column(order, points), kind="stable")
         points = {axis: values[ranks] for axis, values in points.items()}
-    own_part, parts = parting(len(points[axes[0]]))
     loops, part = [new_axis("source", extent) for extent in shape], new_axis("part", parts)
     groups = column(
         flat_position([*index.values(), own_part if parts > 1 else ORIGIN], [*shape, parts]), points

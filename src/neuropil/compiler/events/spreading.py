@@ -16,9 +16,10 @@ from neuropil.compiler.events.activity import busy_part, is_busy, like, with_pla
 from neuropil.compiler.events.edges import by_source, count_parts, listed_by, source_index
 from neuropil.compiler.events.flags import Editor, fixed_extent
 from neuropil.compiler.passes.rewrites import with_gathered_weights
+from neuropil.compiler.plan.leaps import parts_for_leaps
 from neuropil.compiler.thresholds import THRESHOLDS
 from neuropil.ir.arithmetic import less, logical_not, outermost, substitute, total, where
-from neuropil.ir.equations import Equation, Mode, Store, define, part_width
+from neuropil.ir.equations import Equation, Mode, Store, define, part_width, step_offsets
 from neuropil.ir.expression import (
     FALSE,
     ONE,
@@ -41,6 +42,7 @@ from neuropil.ir.indexing import (
     plus,
     times,
 )
+from neuropil.ir.plan import Machine
 from neuropil.ir.program import Scan, Stage
 from neuropil.ir.tensor import Size, Tensor
 
@@ -69,7 +71,7 @@ class _EdgeSum:
 
 
 def spreading(
-    editor: Editor, threads: int, equation: Equation, choice: Expression, scan: Scan | None
+    editor: Editor, machine: Machine, equation: Equation, choice: Expression, scan: Scan | None
 ) -> list[Stage]:
     """Empty if it is no such sum, or too little would be gained."""
     if not (found := _edge_sum(editor, equation, choice)):
@@ -83,15 +85,25 @@ def spreading(
     if not (is_worth_it or editor.sources.is_forced(choice)):
         return []
     share = THRESHOLDS.busy_edges_share / width if width > 1 else None
+    parts = count_parts(found.edges, machine.threads)
+    if scan and width == 1 and _is_late(editor, choice, scan):
+        sinks = {fixed_extent(inner.axes) for inner in scan.body if inner.reductions}
+        parts = parts_for_leaps(machine, sinks)
     if found.delay is not None:
-        return _with_delays(editor, threads, found, choice, scan, share)
+        return _with_delays(editor, parts, found, choice, scan, share)
     term = equation.stores[0].value.arguments[1]
     busy = is_busy(editor, choice, example, share) if share else FALSE
     if not share and (direct := editor.sources.undelayed(choice)) is not choice:
         term, choice = substitute(term, {choice: direct}), direct
     guard, back = all_of([found.inside, logical_not(busy)]), new_axis("back", 1)
-    spread, sums = _spread(editor, threads, found, choice, term, guard, example, back, bool(scan))
+    spread, sums = _spread(editor, parts, found, choice, term, guard, example, back, bool(scan))
     return [spread, *with_plain_sum(equation, sums, busy)]
+
+
+def _is_late(editor: Editor, choice: Expression, scan: Scan) -> bool:
+    """Whether all events arrive so late that the scan may well take leaps."""
+    reads = [r for r in loads_in([editor.sources.undelayed(choice)]) if r.value in scan.writes]
+    return all(-step_offsets(read)[1] >= THRESHOLDS.shortest_leap for read in reads)
 
 
 def _edge_sum(editor: Editor, equation: Equation, choice: Expression) -> _EdgeSum | None:
@@ -122,7 +134,7 @@ def _edge_sum(editor: Editor, equation: Equation, choice: Expression) -> _EdgeSu
 
 def _with_delays(
     editor: Editor,
-    threads: int,
+    parts: int,
     found: _EdgeSum,
     choice: Expression,
     scan: Scan | None,
@@ -141,7 +153,7 @@ def _with_delays(
     is_due = nonnegative(minus(back, times(least(step, 1), span)))
     busy = is_busy(editor, sent, [row, step, back], share) if share else FALSE
     guard = all_of([substitute(found.inside, {delay: age}), is_due, logical_not(busy)])
-    spread, sums = _spread(editor, threads, found, sent, term, guard, [row, arrival], back, True)
+    spread, sums = _spread(editor, parts, found, sent, term, guard, [row, arrival], back, True)
     calm = like(equation, "calm", sums)
     stages: list[Stage] = [spread, calm]
     if not scan:
@@ -156,7 +168,7 @@ def _with_delays(
 
 def _spread(
     editor: Editor,
-    threads: int,
+    parts: int,
     found: _EdgeSum,
     choice: Expression,
     term: Expression,
@@ -168,16 +180,13 @@ def _spread(
     """And the read of its sums. `target` is the row and step to add to."""
     equation, example, sinks = found.equation, found.example, found.sinks
     count, own = fixed_extent(sinks), flat_position(sinks, [int(axis.high) + 1 for axis in sinks])
-
-    def parting(edges: int) -> tuple[Expression, int]:
-        parts = count_parts(edges, threads)
-        return floor_divide(own, part_width(count, parts)), parts
+    part = floor_divide(own, part_width(count, parts))
 
     # A state for each edge cannot be put in another order beforehand, so the edges take its order.
     term, is_listed = _without_gathers(editor, term), listed_by(found.axes)
     states = [read for read in loads_in([term]) if read.value.shape == (Size.ROWS, found.edges)]
     order = next((read.arguments[1] for read in states if is_listed(read.arguments[1])), None)
-    listing = by_source(found.axes, found.conditions, found.read, found.index, parting, order)
+    listing = by_source(found.axes, found.conditions, found.read, found.index, part, parts, order)
     choice, term, sink, *target = listing.moved([choice, term, own, *target])
     guard = all_of([guard, listing.guard, editor.flags(choice, listing.dimension)])
     others = [axis for axis in equation.axes if axis not in example + sinks]

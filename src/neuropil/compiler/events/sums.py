@@ -24,18 +24,18 @@ from neuropil.ir.indexing import (
     all_of,
     conjuncts,
 )
-from neuropil.ir.plan import Plan
+from neuropil.ir.plan import Machine, Plan
 from neuropil.ir.program import Scan, Stage
 from neuropil.ir.tensor import Size
 
 
-def sum_at_events(plan: Plan, threads: int) -> Plan:
+def sum_at_events(plan: Plan, machine: Machine) -> Plan:
     editor = Editor(plan)
-    return editor.edited(partial(_replaced, editor, threads)) if editor.sources.sparse else plan
+    return editor.edited(partial(_replaced, editor, machine)) if editor.sources.sparse else plan
 
 
 def _replaced(
-    editor: Editor, threads: int, equation: Equation, scan: Scan | None
+    editor: Editor, machine: Machine, equation: Equation, scan: Scan | None
 ) -> Sequence[Stage]:
     if equation.scatters or [store.value.op for store in equation.stores] != ["sum"]:
         return [equation]
@@ -43,7 +43,7 @@ def _replaced(
     for choice in editor.sources.reads_in(term):
         if is_zero_with(term, [choice]):
             new = _skipping(editor, equation, choice, scan) or spreading(
-                editor, threads, equation, choice, scan
+                editor, machine, equation, choice, scan
             )
             if new:
                 return new

@@ -151,12 +151,9 @@ def _in_place(editor: Editor, threads: int, scan: Scan, state: _State) -> Plan:
     def update(cause: Expression, done: Expression) -> Equation:
         main = editor.sources.main_read(cause)
         position = flat_position(axes, [int(axis.high) + 1 for axis in axes])
-
-        def parting(edges: int) -> tuple[Expression, int]:
-            parts = count_parts(edges, threads)
-            return floor_divide(position, part_width(edges, parts)), parts
-
-        listing = by_source(axes, [], main, source_index(cause, _rank(main), axes), parting)
+        parts = count_parts(edges := fixed_extent(axes), threads)
+        part = floor_divide(position, part_width(edges, parts))
+        listing = by_source(axes, [], main, source_index(cause, _rank(main), axes), part, parts)
         old = load(held, (row, *axes))
         value = where(done, old, substitute(state.value, {state.earlier.element: old}))
         cause, value, *index = listing.moved([cause, value, *axes])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuropil.ir.expression import TRUE, Expression, load, new_axis
-from neuropil.ir.indexing import affine, below, plus
+from neuropil.ir.indexing import affine, all_of, below, plus
 from neuropil.ir.tensor import Array, table
 
 
@@ -53,4 +53,7 @@ def segment(groups: Array, group_count: int, group: Expression) -> Segments:
         return Segments(member, affine([(group, longest), (member, 1)]), TRUE, plus(longest), order)
     start = load(table("starts", np.cumsum(counts) - counts), [group])
     count = load(table("counts", counts), [group])
-    return Segments(member, plus(start, member), below(member, count), count, order)
+    entry = plus(start, member)
+    # The second part always holds. As a bound of the loop, it saves a test for each entry.
+    guard = all_of([below(member, count), below(entry, max(len(groups), 1))])
+    return Segments(member, entry, guard, count, order)

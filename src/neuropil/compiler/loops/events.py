@@ -30,9 +30,9 @@ def store_at_events(reduction: Reduction, points: list[Point]) -> list[Statement
     stores, layouts = kernel.equation.stores, kernel.plan.layouts
     if any(reduction.masks) or reduction.outer_masks or not reduction.flags:
         raise CompilerError("the guard of a store must become loops")
-    values = safe_values(kernel, [store.value for store in stores])
+    values = safe_values(kernel, [store.value for store in stores], reduction.facts)
     # The index comes from tables that the compiler made, and a ring has room for any step.
-    index = safe_values(kernel, stores[-1].index)
+    index = safe_values(kernel, stores[-1].index, reduction.facts)
 
     def body(position: Point, _: bool, carried: Values) -> tuple[list[Statement], Values]:
         own, place = (reduction.unroller.at(point | position, *each) for each in (values, index))

@@ -34,6 +34,8 @@ class Kernel:
     """In a scan, the axis that it runs along. Each call of the kernel then takes one step."""
     scan_rows: int = 0
     """In a scan, the rows of a task. They are the same in all of its kernels."""
+    parts: int = 0
+    """In a scan's leaps, a row's tasks. They divide the last free axis, and some may be empty."""
 
     def typical(self, axis: Expression) -> int:
         return self.plan.typical_extent(axis.extent)
@@ -165,7 +167,8 @@ class Kernel:
     def tasks(self, block: Sequence[int], sizes: Sizes) -> int:
         """How many there are, if each takes that much of each free axis."""
         extents = concrete_shape([axis.extent for axis in self.free], sizes)
-        return prod(-(-extent // size) for extent, size in zip(extents, block, strict=True))
+        counts = [-(-extent // size) for extent, size in zip(extents, block, strict=True)]
+        return prod(counts[:-1]) * self.parts if self.parts else prod(counts)
 
     def signature(self) -> str:
         """Equal for kernels that compile to the same code, whatever their tensors are called."""
@@ -176,7 +179,11 @@ class Kernel:
         )
         numbers = {node: number for number, node in enumerate(nodes)}
         parts: list[object] = [self.machine, self.plan.row_block, self.plan.program.all_sizes]
-        parts += [self.scan_rows, *map(self.typical, (*equation.axes, *equation.reduction_axes))]
+        parts += [
+            self.scan_rows,
+            self.parts,
+            *map(self.typical, (*equation.axes, *equation.reduction_axes)),
+        ]
         parts += [
             len(equation.axes),
             len(equation.loops),
@@ -199,12 +206,14 @@ class Kernel:
 def kernels_of(plan: Plan, machine: Machine) -> Iterator[Kernel]:
     """In order, leaving out those over no points, as for the weights of an empty list of edges."""
     for stage in plan.program.stages:
-        scan = (stage.step, scan_rows(plan, machine, stage)) if isinstance(stage, Scan) else (None,)
+        scan = stage if isinstance(stage, Scan) else None
+        step, rows = (scan.step, scan_rows(plan, machine, scan)) if scan else (None, 0)
         for equation in equations_in([stage]):
             along = [equation.lane, *plan.transposed_axes(equation)]
             lanes = min([machine.lanes, *[plan.lanes_along(axis.extent) for axis in along if axis]])
             if all(axis.extent for axis in equation.axes):
-                yield Kernel(equation, plan, replace(machine, lanes=lanes), *scan)
+                parts = scan.leap.parts if scan and scan.leap and equation in scan.parted else 0
+                yield Kernel(equation, plan, replace(machine, lanes=lanes), step, rows, parts)
 
 
 def scan_rows(plan: Plan, machine: Machine, scan: Scan) -> int:

@@ -86,6 +86,8 @@ class _Task:
         for axis, block in reversed(schedule.block.items()):
             if axis.extent is Size.ROWS and axis is next(iter(schedule.block)):
                 self.place[axis] = rest
+            elif kernel.parts:
+                rest, self.place[axis] = divided(rest, constant(kernel.parts))
             else:
                 rest, self.place[axis] = divided(rest, ceiling_divide(size(axis.extent), block))
 

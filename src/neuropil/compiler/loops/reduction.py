@@ -102,9 +102,11 @@ class Reduction:
         for (axis, scale, _), count in zip(levels, self.counts, strict=True):
             self.counters.append(names.counter(axis.value.name, count))
             self.position[axis] = affine([(self.position[axis], 1), (self.counters[-1], scale)])
-        along = (n for n, level in enumerate(levels) if level.axis is kernel.event_axis)
-        self.word_depth = next(along, len(levels))
+        along = [n for n, level in enumerate(levels) if level.axis is kernel.event_axis]
+        self.word_depth = along[-2] if along else len(levels)
         """Of the loop over words of flags. The next one is over their bits."""
+        self.mark = self.counters[along[0]] if len(along) > 2 else None
+        """Counts the runs of flags that have one mark, if they have marks."""
         # Each condition is in one of these lists, at the innermost loop that it depends on.
         self.limits: list[Values] = [[] for _ in levels]
         self.uneven: list[Values] = [[] for _ in levels]
@@ -117,6 +119,9 @@ class Reduction:
         for summed, position in self.position.items():
             if position not in self.counters or summed is kernel.event_axis:  # in whole blocks
                 self._place(indexing.below(position, size(summed.extent)))
+                if summed is kernel.event_axis and self.mark:  # nor is a word beyond read
+                    first = substitute(position, {self.counters[along[-1]]: ORIGIN})
+                    self._place(indexing.below(first, size(summed.extent)))
         placed = {
             condition: self._place(substitute(safe_values(kernel, [condition])[0], self.position))
             for condition in conjuncts(kernel.guard)
@@ -128,7 +133,8 @@ class Reduction:
             self.flags = _alternatives(substitute(safe_values(kernel, [flags])[0], self.position))
         self.reductions = kernel.equation.reductions
         terms = [reduction.arguments[1] for reduction in self.reductions]
-        facts = [c for c, lists in placed.items() if lists is self.limits]
+        self.facts = facts = [c for c, lists in placed.items() if lists is self.limits]
+        """The conditions that hold in all rounds."""
         common = facts + [c for c, lists in placed.items() if lists is self.uneven]
         self.fringe_terms = self.terms = safe_values(kernel, terms, facts)
         if kernel.is_sum and common != facts:
@@ -261,6 +267,13 @@ class Reduction:
                     more, values = round_of(depth, fixed, is_fringe, constant(number), values)
                     statements += more
                 return statements, values
+            if depth == self.word_depth and self.mark and self.mark not in fixed:
+                # A loop of one round or none, so that nothing is worked out for a quiet run.
+                (is_marked,) = self.unroller.at(points[0] | fixed, all_of(self.entries[depth]))
+                once = Range(self.mark, plus(self.mark, where(is_marked, constant(1), ORIGIN)))
+                own = self.names.counter("marked", size(self.mark.extent))
+                inner = partial(nest, depth, fixed | {self.mark: own}, is_fringe)
+                return self.names.loop(own, once, values, inner, is_vector)
             if depth == self.word_depth and _FLAGS not in fixed:
                 statements = []
                 for number in range(len(self.flags)):

@@ -18,8 +18,9 @@ from neuropil.compiler.loops.kernel import Kernel
 from neuropil.compiler.loops.legs import Cut, Level
 from neuropil.compiler.loops.tiles import Tile, choose_tile
 from neuropil.compiler.thresholds import THRESHOLDS
-from neuropil.ir.equations import FLAGS_AT_ONCE
+from neuropil.ir.equations import FLAGS_AT_ONCE, part_width
 from neuropil.ir.expression import Expression, loads_in
+from neuropil.ir.indexing import floor_divide
 from neuropil.ir.tensor import Size
 
 
@@ -47,6 +48,9 @@ def schedule(kernel: Kernel) -> Schedule:
     least |= {axis: ceil(row_block / tile[axis]) * tile[axis] for axis in rows}
     if kernel.equation.loops:
         return Schedule(tile, least, order, levels)
+    if kernel.parts:
+        width = part_width(kernel.typical(kernel.free[-1]), kernel.parts)
+        return Schedule(tile, least | {kernel.free[-1]: width}, order, levels)
     # Events along rows or steps read an operand that grows with the run, so it needs chunks.
     if (
         kernel.is_sum
@@ -90,7 +94,10 @@ def _levels(kernel: Kernel) -> list[Level]:
 def _levels_of(kernel: Kernel, axis: Expression) -> list[Level]:
     """An axis that runs through a layout's blocks becomes two loops, to keep addresses affine."""
     if axis is kernel.event_axis:
-        return [Level(axis, FLAGS_AT_ONCE), Level(axis, 1, FLAGS_AT_ONCE)]
+        bits, run = Level(axis, 1, FLAGS_AT_ONCE), THRESHOLDS.marked_flags
+        if floor_divide(axis, run) in kernel.equation.nodes and axis.high >= run:
+            return [Level(axis, run), Level(axis, FLAGS_AT_ONCE, run // FLAGS_AT_ONCE), bits]
+        return [Level(axis, FLAGS_AT_ONCE), bits]
     if kernel.equation.loops:
         return [Level(axis)]
     block = unit = kernel.unit(axis)

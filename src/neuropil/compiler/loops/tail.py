@@ -73,7 +73,12 @@ class VectorTail(Tail):
             real = all_of([condition, *[below(point[axis], size(axis.extent)) for axis in padded]])
             return make_node("any", Kind.BOOL, (real,), (lane,)) if lane in real.axes else real
 
-        return [Write(self.items(point, values, but=turned)), *self.flags(values, in_a_real_lane)]
+        writes = [Write(self.items(point, values, but=turned)), *self.flags(values, in_a_real_lane)]
+        for store in (store for store in self.stores if store.mode is Mode.MARK):
+            (step,), holds = self._unroller.at(point, store.index[1]), values[store]
+            holds = make_node("any", Kind.BOOL, (holds,), (lane,)) if lane in holds.axes else holds
+            writes.append(Write([self.item(store, point, step)], holds))
+        return writes
 
     def _store_turned(self, store: Store, corner: Point, vectors: Values) -> list[Write]:
         along, across = self.kernel.equation.lane, self.kernel.transposed

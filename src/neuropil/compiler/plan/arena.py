@@ -81,4 +81,6 @@ def plan_arena(plan: Plan, machine: Machine, run_sizes: Sizes) -> Arena:
     places = _lowest_offsets([(sizes[tensor], *spans[tensor]) for tensor in largest_first])
     offsets = {tensor: margin + at for tensor, at in zip(largest_first, places, strict=True)}
     end = max((at + sizes[tensor] for tensor, at in offsets.items()), default=0)
-    return Arena(offsets, sizes, end + (margin and max(margin, plan.row_block * machine.float_bytes)))
+    return Arena(
+        offsets, sizes, end + (margin and max(margin, plan.row_block * machine.float_bytes))
+    )

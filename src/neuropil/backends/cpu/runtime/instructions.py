@@ -38,6 +38,7 @@ class Instructions:
         whole = sum(cycles(stage, sizes) for stage in plan.program.stages)
         is_long = whole * sizes.get(Size.STRETCHES, 1) >= THRESHOLDS.shared_run_cycles
         self._addresses, self._threads = addresses, threads if is_long else 1
+        self._state = state
         self._arrays: list[Array] = []
         self._pointers: dict[Tensor, list[tuple[Array, int]]] = defaultdict(list)
         self._shares: dict[tuple[CompiledKernel, int], tuple[int, int, float]] = {}
@@ -48,9 +49,8 @@ class Instructions:
             for stage, self._sizes in in_run_order(stages, sizes):
                 if isinstance(stage, Gate):
                     calls.append((0, 0, 0, 0))
-                elif isinstance(stage, Scan) and sizes[Size.ROWS]:
-                    if body := [kernels[e] for e in stage.body if e in kernels]:
-                        calls.append(self._scan(body, stage.backward, state))
+                elif isinstance(stage, Scan):
+                    calls += self._scan(stage, kernels)
                 elif isinstance(stage, Equation) and stage in kernels:
                     calls.append(self._call(kernels[stage]))
             words = map(Word, (self._place(calls), len(calls), state))
@@ -87,23 +87,39 @@ class Instructions:
             self._pointers[tensor].append((self._arrays[-1], place))
         return compiled.address, arguments, tasks, parts
 
-    def _scan(self, body: list[CompiledKernel], backward: bool, state: int) -> Call:
-        calls = [self._call(compiled) for compiled in body]
+    def _scan(self, scan: Scan, kernels: Mapping[Equation, CompiledKernel]) -> list[Call]:
+        body = [kernels[equation] for equation in scan.body if equation in kernels]
+        if not (body and self._sizes[Size.ROWS]):
+            return []
         steps = body[0].kernel.calls(self._sizes)
-        blocks = -(-self._sizes[Size.ROWS] // body[0].kernel.scan_rows)
+        if not scan.leap:
+            return [self._through_steps(body, scan.backward, steps)]
+        leap = min(scan.leap.steps, steps)
+        parted = [compiled for compiled in body if compiled.kernel.parts]
+        groups = filter(None, [parted, body[len(parted) :]])
+        calls = [self._through_steps(group, scan.backward, leap) for group in groups]
+        return [
+            (runtime().library["each_step"], self._loop(calls, steps, False, steps, leap), 1, 1)
+        ]
+
+    def _through_steps(self, body: list[CompiledKernel], backward: bool, length: int) -> Call:
+        """It takes so many of the steps at a time."""
+        calls, first = [self._call(compiled) for compiled in body], body[0].kernel
+        blocks = -(-self._sizes[Size.ROWS] // first.scan_rows) * (first.parts or 1)
         cycles = [self._share(compiled)[2] for compiled in body]
         shared = sum(
             work if parts == 1 else work / min(parts, self._threads) + THRESHOLDS.part_cycles
             for work, (*_, parts) in zip(cycles, calls, strict=True)
         )
         # The margin only keeps rounding from deciding a tie.
-        by_rows = sum(cycles) / blocks * -(-blocks // self._threads) <= shared * 1.001
-        if by_rows:
-            calls = [
-                (address, arguments, tasks // blocks, 1) for address, arguments, tasks, _ in calls
-            ]
-        scan = self._place([self._place(calls), len(calls), steps, backward, state + 16])
-        if by_rows:
-            parts = self._parts(blocks, sum(cycles) * steps)
-            return runtime().library["each_row_block"], scan, blocks, parts
-        return runtime().library["each_step"], scan, 1, 1
+        is_quicker = sum(cycles) / blocks * -(-blocks // self._threads) <= shared * 1.001
+        name, tasks, parts = "each_step", 1, 1
+        if first.parts or is_quicker:
+            calls = [(address, words, count // blocks, 1) for address, words, count, _ in calls]
+            name, tasks, parts = "each_block", blocks, self._parts(blocks, sum(cycles) * length)
+        loop = self._loop(calls, first.calls(self._sizes), backward, length, 1)
+        return runtime().library[name], loop, tasks, parts
+
+    def _loop(self, calls: list[Call], steps: int, backward: bool, length: int, stride: int) -> int:
+        words = [self._place(calls), len(calls), steps, backward, self._state + 16, length, stride]
+        return self._place(words)

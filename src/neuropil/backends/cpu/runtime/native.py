@@ -15,7 +15,7 @@ from neuropil.backends.cpu.target import Target, host
 Word = ctypes.c_int64
 """A call with these, made beforehand, takes half as long as one with Python's numbers."""
 _LINE = 128
-_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_row_block")
+_EXPORTS = ("run", "prepare_pool", "add_worker", "each_step", "each_block")
 
 
 def _text(name: str) -> str:
