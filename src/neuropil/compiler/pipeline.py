@@ -19,6 +19,7 @@ from neuropil.compiler.expand.update import add_updates
 from neuropil.compiler.gradient.differentiate import add_derivatives, add_gradients
 from neuropil.compiler.passes.compacting import compact_scatters
 from neuropil.compiler.passes.exchange import keep_subgroup, share_faults, sum_over_replicas
+from neuropil.compiler.passes.keeping import keep_fewer_sequences
 from neuropil.compiler.passes.order import order
 from neuropil.compiler.passes.rectifiers import read_slopes_from_results
 from neuropil.compiler.passes.rewrites import gather_before_sums, hoist_settings, take_maxima_first
@@ -85,6 +86,7 @@ def build_program(net: TracedNet, request: Request) -> Program:
     equations = run(hoist_settings, equations)
     program = run(order, equations)
     program = run(sum_inside_scans, program)
+    program = run(keep_fewer_sequences, program)
     if not request.replicated:  # other workers would read other elements
         program = run(compact_scatters, program)
     if request.subgroup is not None:

@@ -156,8 +156,9 @@ class SparseArray:
 
     def write_to(self, target: Array) -> None:
         """`target` is contiguous."""
-        target.fill(0)
-        np.add.at(target.reshape(-1), self.places, self.values.astype(target.dtype, copy=False))
+        flat = target.reshape(-1)
+        flat.view(np.uint8).fill(0)  # as bytes, NumPy does it in two thirds of the time
+        np.add.at(flat, self.places, self.values.astype(target.dtype, copy=False))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         self.write_to(array := np.empty(self.shape, dtype or self.values.dtype))

@@ -4,12 +4,15 @@ Where many neurons read each source, the flags join the sum's guard:
 
     y[n] = sum(k) w[n, k] * x[k]     gives     y[n] = sum(k if x:events[k]) w[n, k] * x[k]
 
+The weights' gradient reads the same flags. They then run along its results, and each event adds to
+its own. Where that cannot be, as for edges and windows, it gets flags that run along the steps.
+
 `spreading.py` has the way for lists of edges, and `activity.py` the way back to the plain sum.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from neuropil.compiler.events.activity import is_busy, like, with_plain_sum
@@ -59,29 +62,36 @@ def _skipping(
     is_gradient = len(fixed) == len(equation.axes)
     others = [*conjuncts(guard), *outermost([choice], lambda node: node.op == "nonnegative")]
 
-    def can_list(dimension: int) -> bool:
+    def can_list(dimension: int, along: Collection[Expression]) -> bool:
         indices = [
             read.arguments[dimension] if len(read.arguments) >= -dimension else ORIGIN
             for read in reads
         ]
         axis = indices[0]
         is_plain = (
-            axis in summed
+            axis in along
             and set(indices) == {axis}
             and axis.extent == reads[0].value.shape[dimension]
         )
         is_alone = all(sum(axis in at.axes for at in read.arguments) == 1 for read in reads)
         is_free = all(axis not in condition.axes for condition in others[len(conjuncts(guard)) :])
-        return is_plain and is_alone and is_free and isinstance(axis.extent, Size) == is_gradient
+        return is_plain and is_alone and is_free
 
     def length(dimension: int) -> int:
         return plan.typical_extent(reads[0].value.shape[dimension])
 
-    dimensions = sorted(filter(can_list, range(-len(reads[0].arguments), 0)), key=length)
-    if not dimensions or (scan and is_gradient):
-        return []
+    def listable(along: Collection[Expression]) -> list[int]:
+        return sorted(
+            (n for n in range(-len(reads[0].arguments), 0) if can_list(n, along)), key=length
+        )
+
     sharing = max((int(axis.high) + 1 for axis in fixed if axis not in choice.axes), default=1)
-    if sharing == 1 and not is_gradient:
+    dimensions = listable([axis for axis in summed if isinstance(axis.extent, Size) == is_gradient])
+    if is_gradient and sharing > 1 and all(each.axes <= {*summed} for each in conjuncts(guard)):
+        dimensions = [
+            n for n in listable(fixed) if length(n) >= THRESHOLDS.event_sources
+        ] or dimensions
+    if not dimensions or (scan and is_gradient) or (sharing == 1 and not is_gradient):
         return []
     # A gradient for each edge shares nothing, but its plain sum gathers unless rows fill a vector.
     is_wide = sharing >= THRESHOLDS.event_neurons or (sharing == 1 and plan.row_block <= 4)

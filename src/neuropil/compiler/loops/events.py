@@ -1,4 +1,4 @@
-"""The loops of a kernel that stores only where flags are set.
+"""The loops of a kernel that stores or adds only where flags are set.
 
 y[sink[e]] += w[e], at events     gives     clear this part of y
                                             for each 64 flags, for each one that is set, for its e:
@@ -7,6 +7,7 @@ y[sink[e]] += w[e], at events     gives     clear this part of y
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import cast
 
 from neuropil.compiler.loops.addresses import safe_values
@@ -15,11 +16,11 @@ from neuropil.compiler.loops.reduction import Reduction, with_term
 from neuropil.compiler.thresholds import THRESHOLDS
 from neuropil.errors import CompilerError
 from neuropil.ir.arithmetic import substitute
-from neuropil.ir.equations import Mode, part_width
+from neuropil.ir.equations import FLAGS_AT_ONCE, Mode, part_width
 from neuropil.ir.expression import ORIGIN, ZERO, constant, load, size, walk
 from neuropil.ir.indexing import affine, ceiling_divide, least, plus, times
 from neuropil.ir.loops import Item, Loop, Prefetch, Read, Statement, Write
-from neuropil.ir.tensor import Size
+from neuropil.ir.tensor import Kind, Size, Tensor
 
 _LINE = 16
 """Elements in a line of the cache."""
@@ -57,6 +58,40 @@ def store_at_events(reduction: Reduction, points: list[Point]) -> list[Statement
 
     clearing = [_clear(reduction, point)] if stores[0].mode is Mode.SPREAD else []
     return clearing + reduction.loops(points, (), [], body, THRESHOLDS.unrolled_nodes + 1, ahead)[0]
+
+
+def add_at_events(
+    reduction: Reduction,
+    ranges: list[Range],
+    sums: Tensor,
+    addresses: Callable[[list[Point]], Values],
+    points: list[Point],
+) -> list[Statement]:
+    """For a sum whose flags run along its results: each event adds to its own in memory."""
+    *_, latest, _, bit = reduction.counters
+
+    def body(position: Point, _: bool, carried: Values) -> tuple[list[Statement], Values]:
+        own = [point | position for point in points]
+        reads = [reduction.read(sums, address) for address in addresses(own)]
+        terms = [term for point in own for term in reduction.unroller.at(point, *reduction.terms)]
+        pairs = zip(reads, terms, strict=True)
+        items = [Item(sums, old.address, with_term(old.variable, term)) for old, term in pairs]
+        return [*reads, Write(items)], carried
+
+    def ahead(position: Point, _: Range) -> list[Statement]:
+        """A block's sources are a short run of each step, which the processor cannot foresee."""
+        flags = [read for _, read in reduction.flags]
+        nodes = walk(reduction.unroller.at(points[0] | position, *reduction.terms, *flags))
+        later = {latest: plus(latest, THRESHOLDS.prefetched_steps)}
+        return [
+            Prefetch(read.value, substitute(read.arguments[0], later | {bit: constant(first)}))
+            for read in nodes
+            if read.op == "read" and bit in read.axes and reduction.names.lane not in read.axes
+            if read.value.has_rows
+            for first in range(0, FLAGS_AT_ONCE, FLAGS_AT_ONCE if read.kind is Kind.BOOL else _LINE)
+        ]
+
+    return reduction.loops(points, ranges, [], body, THRESHOLDS.unrolled_nodes + 1, ahead)[0]
 
 
 def _prefetches(reduction: Reduction, roots: Values, bounds: Range) -> list[Statement]:

@@ -95,7 +95,7 @@ class Kernel:
 
     @cached_property
     def event_axis(self) -> Expression | None:
-        """The summed axis along which it visits only the flags that are set."""
+        """The axis along which it visits only the flags that are set. Most often it is summed."""
         reads = loads_in([self.equation.flags]) if self.equation.flags else []
         flags = next((read for read in reads if read.kind is Kind.BOOL), None)
         return flags and flags.arguments[self.plan.layouts[flags.value].lane or 0]

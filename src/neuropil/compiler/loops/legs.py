@@ -56,6 +56,7 @@ def choose_leg(kernel: Kernel, levels: Sequence[Level]) -> Cut | None:
         level.rounds
         or (inf if kernel.is_open(level.axis) else ceil(kernel.typical(level.axis) / level.scale))
         for level in levels
+        if level.axis in kernel.summed
     ]
     if prod(counts) <= 2 * most:
         return None

@@ -15,7 +15,7 @@ from functools import partial, reduce
 from math import ceil, prod
 
 from neuropil.compiler.loops.addresses import Unroller
-from neuropil.compiler.loops.events import store_at_events
+from neuropil.compiler.loops.events import add_at_events, store_at_events
 from neuropil.compiler.loops.kernel import Kernel
 from neuropil.compiler.loops.legs import Cut, after_leg
 from neuropil.compiler.loops.names import Names, Point, Range, Values
@@ -26,6 +26,7 @@ from neuropil.compiler.loops.tail import VectorTail
 from neuropil.compiler.loops.tiles import Tile, tile_runs, unit_tile
 from neuropil.errors import CompilerError
 from neuropil.ir.arithmetic import substitute, where
+from neuropil.ir.equations import FLAGS_AT_ONCE
 from neuropil.ir.expression import ORIGIN, TRUE, Expression, constant, size
 from neuropil.ir.indexing import (
     affine,
@@ -91,8 +92,9 @@ class _Task:
             else:
                 rest, self.place[axis] = divided(rest, ceiling_divide(size(axis.extent), block))
 
-    def over_tiles(self, body: TileBody) -> list[Statement]:
-        return self._nest(self.schedule.tile, self.schedule.inner_order, {}, body)
+    def over_tiles(self, body: TileBody, but: Expression | None = None) -> list[Statement]:
+        axes = [axis for axis in self.schedule.inner_order if axis is not but]
+        return self._nest(self.schedule.tile, axes, {}, body)
 
     def over_units(self, body: TileBody) -> list[Statement]:
         """With the smallest tiles, in the order of memory."""
@@ -135,8 +137,7 @@ class _Task:
             margins = [substitute(condition.arguments[0], point) for point in points]
             ends = dict.fromkeys(substitute(margin, at) for margin in margins for at in outer)
             holds.append(nonnegative(reduce(greatest, ends)))
-        once = where(all_of(holds), constant(1), ORIGIN)
-        return _nested({self.names.counter("needed", once): once}, body)
+        return _only_if(self.names, all_of(holds), body)
 
     def _runs(self, axis: Expression, tile_size: int) -> list[tuple[Range, int]]:
         """Ranges of equal tiles along a whole axis, and the units in each of their tiles."""
@@ -181,9 +182,12 @@ class _PartialSums:
         def add_chunk(ranges: list[Range], points: list[Point]) -> list[Statement]:
             reads, cut = self._reads(self.scratch, points), ranges[: chunk.level + 1]
             loops, sums = self.reduction.accumulate(points, [r.variable for r in reads], cut)
-            return [*reads, *loops, self._write(self.scratch, points, sums)]
+            adding = [*reads, *loops, self._write(self.scratch, points, sums)]
+            return _only_if(self.task.names, self.reduction.is_wanted(points), adding)
 
         def add_chunks(ranges: list[Range]) -> list[Statement]:
+            if (source := self.task.kernel.event_axis) and source in self.task.kernel.free:
+                return self._add_at_events(source, ranges)
             loops, part = self._parts("chunk", ranges, chunk)
             return _nested(loops, self.task.over_tiles(partial(add_chunk, part)))
 
@@ -201,7 +205,14 @@ class _PartialSums:
             adding = _nested(legs, add_chunks(leg) + self._end_leg(legs))
         else:
             adding = add_chunks(whole)
+        adding = _only_if(self.task.names, self.reduction.has_terms, adding)
         return self.task.over_units(clear) + adding + self.task.over_units(finish)
+
+    def _add_at_events(self, source: Expression, ranges: list[Range]) -> list[Statement]:
+        words = constant(self.task.schedule.block[source] // FLAGS_AT_ONCE)
+        own = [*ranges[:-2], ranges[-2].part(self.task.place[source], words)]
+        adding = partial(add_at_events, self.reduction, own, self.scratch, self._addresses)
+        return self.task.over_tiles(adding, but=source)
 
     def _parts(self, name: str, ranges: list[Range], cut: Cut) -> tuple[Counts, list[Range]]:
         """The loops over the parts of these ranges, and the ranges of one part."""
@@ -241,6 +252,13 @@ class _PartialSums:
     def _write(self, tensor: Tensor, points: list[Point], sums: Values) -> Write:
         pairs = zip(self._addresses(points), sums, strict=True)
         return Write([Item(tensor, address, total) for address, total in pairs])
+
+
+def _only_if(names: Names, condition: Expression, body: list[Statement]) -> list[Statement]:
+    if condition is TRUE:
+        return body
+    once = where(condition, constant(1), ORIGIN)
+    return _nested({names.counter("needed", once): once}, body)
 
 
 def _nested(loops: Counts, body: list[Statement]) -> list[Statement]:

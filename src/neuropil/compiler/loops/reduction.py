@@ -96,6 +96,7 @@ class Reduction:
         self.across = {names.lane, lane, *[axis for axis, n in (tile or {}).items() if n > 1]}
         """The axes along which the points of a tile differ."""
         self.position: Point = {a: names.lane if a is lane else ORIGIN for a in kernel.summed}
+        self.position |= {axis: ORIGIN for axis, *_ in levels if axis not in kernel.summed}
         self.counts = [level.all_rounds for level in levels]
         self.leg = choose_leg(kernel, levels)
         self.counters: Values = []
@@ -193,7 +194,7 @@ class Reduction:
         stop = where(all_of(self.entries[depth]), stop, ORIGIN)
         even = Range(*self.unroller.at(points[0] | fixed, start, stop))
         if not depth:
-            even = Range(even.start, where(self._is_wanted(points), even.stop, ORIGIN))
+            even = Range(even.start, where(self.is_wanted(points), even.stop, ORIGIN))
         if not self.uneven[depth]:
             return even, even
         lane, own = self.names.lane, self._range(depth, self.uneven[depth])
@@ -204,9 +205,19 @@ class Reduction:
         widest = Range(reduce(least, starts), reduce(greatest, stops))
         return even.within(widest), Range(reduce(greatest, starts), reduce(least, stops))
 
-    def _is_wanted(self, points: list[Point]) -> Expression:
+    @property
+    def has_terms(self) -> Expression:
+        """The part of the guard that is the same for all results and all terms."""
+        conditions = self.unroller.at({}, *[c for c in self.entries[0] if not c.axes])
+        return all_of(conditions)
+
+    def is_wanted(self, points: list[Point]) -> Expression:
         """Whether any point passes the masks that the run's own values decide."""
-        masks = [m for m in self.outer_masks if any(r.kind is Kind.FLOAT for r in loads_in([m]))]
+        masks = [
+            m
+            for m in self.outer_masks + self.entries[0]
+            if any(r.kind is Kind.FLOAT for r in loads_in([m]))
+        ]
         wanted = reduce(either, [self.unroller.at(point, all_of(masks))[0] for point in points])
         lane = self.names.lane
         return make_node("any", Kind.BOOL, (wanted,), (lane,)) if lane in wanted.axes else wanted
@@ -290,9 +301,11 @@ class Reduction:
                 )
                 if depth > self.word_depth:
                     word = _word(read, bounds)
-                    return self.names.each_bit(
-                        word, values, partial(round_of, depth, fixed, is_fringe), is_vector
-                    )
+                    each = partial(round_of, depth, fixed, is_fringe)
+                    statements, values = self.names.each_bit(word, values, each, is_vector)
+                    if ahead and counter is self.counters[-1]:
+                        statements = ahead(position_of(fixed), bounds) + statements
+                    return statements, values
                 bounds = Range(bounds.start, where(holds, bounds.stop, ORIGIN))
 
             def run(

@@ -15,7 +15,7 @@ from math import ceil, prod
 
 from neuropil.compiler.loops.blocking import choose_blocking
 from neuropil.compiler.loops.kernel import Kernel
-from neuropil.compiler.loops.legs import Cut, Level
+from neuropil.compiler.loops.legs import Cut, Level, choose_leg
 from neuropil.compiler.loops.tiles import Tile, choose_tile
 from neuropil.compiler.thresholds import THRESHOLDS
 from neuropil.ir.equations import FLAGS_AT_ONCE, part_width
@@ -51,6 +51,10 @@ def schedule(kernel: Kernel) -> Schedule:
     if kernel.parts:
         width = part_width(kernel.typical(kernel.free[-1]), kernel.parts)
         return Schedule(tile, least | {kernel.free[-1]: width}, order, levels)
+    if (source := kernel.event_axis) and source in kernel.free:
+        block = {source: _sources_in_a_block(kernel, source, least)}
+        block |= {axis: least[axis] for axis in order if axis is not source}
+        return Schedule(tile, block, order, levels, choose_leg(kernel, levels) or Cut(0, 1))
     # Events along rows or steps read an operand that grows with the run, so it needs chunks.
     if (
         kernel.is_sum
@@ -63,6 +67,14 @@ def schedule(kernel: Kernel) -> Schedule:
         return Schedule(tile, block, sorted(order, key=lambda a: a is innermost), levels, chunk)
     inner_order = sorted(order, key=lambda axis: axis in split_rows)
     return Schedule(tile, _streaming_block(kernel, tile, least), inner_order, levels)
+
+
+def _sources_in_a_block(kernel: Kernel, source: Expression, least: Tile) -> int:
+    """Whole words of flags. Each block reads the other operands again, so it is large."""
+    word_bytes = FLAGS_AT_ONCE * prod(least.values()) * kernel.float_bytes
+    others = prod(ceil(kernel.typical(a) / size) for a, size in least.items() if a is not source)
+    for_threads = kernel.typical(source) * others // (FLAGS_AT_ONCE * kernel.machine.threads)
+    return FLAGS_AT_ONCE * max(1, min(THRESHOLDS.scratch_bytes // word_bytes, for_threads))
 
 
 def _free_order(kernel: Kernel, tile: Tile) -> list[Expression]:
