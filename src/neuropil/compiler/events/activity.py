@@ -71,4 +71,4 @@ def _counts(editor: Editor, source: Tensor) -> Tensor:
     axes = axes_of(source.shape)
     example = tuple(axis for axis in axes if isinstance(axis.extent, Size))
     value = total(axes[len(example) :], where(is_zero(load(source, axes)), ZERO, ONE))
-    return editor.settle(editor.derived("activity", source, example, value), None)
+    return editor.derived("activity", source, example, value)

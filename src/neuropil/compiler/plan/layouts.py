@@ -42,6 +42,11 @@ def choose_layouts(plan: Plan) -> Plan:
     wishes: dict[Tensor, Counter[int]] = defaultdict(Counter)
     for run in (run for each in runs.values() for run in each):
         wishes[run.tensor][run.dimension] += int(run.gather_cycles)
+    for scan in (stage for stage in plan.program.stages if isinstance(stage, Scan)):
+        if all(not inner.lane or inner.lane.extent is not Size.ROWS for inner in scan.body):
+            for inner in (inner for inner in scan.body if inner.lane not in inner.axes):
+                for tensor in inner.writes:  # or a thread would have to take a whole block of rows
+                    del wishes[tensor][0]
     unaligned = {run[:2] for each in runs.values() for run in each if not run.is_aligned}
     orders = _Orders(plan, innermost_by_rank(equations), unaligned, _summed_by_rows(equations))
     layouts = dict(plan.layouts)
