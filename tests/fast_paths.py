@@ -334,6 +334,7 @@ PATHS = {
     "gathered weights": partial(named, ":gathered"),
     "maxima first": maxima_first,
     "rings": rings,
+    "fewer kept sequences": partial(named, ":kept"),
     "scatters": scatters,
     "fused updates": fused_updates,
     "hoisted functions": hoisted_functions,

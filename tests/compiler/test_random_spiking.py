@@ -41,7 +41,7 @@ def at_events(seed, monkeypatch, threads=None):
 
 def test_the_seeds_take_every_path(monkeypatch):
     modes, names, table_types, is_prefetched = set(), set(), set(), False
-    leaps = set()
+    leaps, flags_along = set(), set()
     for seed in DEFAULT_SEEDS:
         model, case = at_events(seed, monkeypatch)
         learning = Request("train", loss=True, gradients=tuple(model.params))
@@ -49,6 +49,8 @@ def test_the_seeds_take_every_path(monkeypatch):
             plan, machine = model._engine.device.plan(request, 1), model._engine.device.machine
             at_edges = (k for k in kernels_of(plan, machine) if k.equation.loops)
             is_prefetched = is_prefetched or any("prefetch" in write_kernel(k)[0] for k in at_edges)
+            sums = (k for k in kernels_of(plan, machine) if k.is_sum and k.event_axis)
+            flags_along.update((k.event_axis in k.free, k.event_axis.is_step) for k in sums)
             for scan in (stage for stage in plan.program.stages if isinstance(stage, Scan)):
                 leaps.update((scan.backward, equation.stores[0].mode) for equation in scan.parted)
             for equation in plan.program.equations:
@@ -59,6 +61,7 @@ def test_the_seeds_take_every_path(monkeypatch):
     assert modes >= {Mode.ASSIGN, Mode.SPREAD, Mode.PUT}
     assert is_prefetched and table_types == {"int16", "int32"}
     assert names >= {"d(at events", "ceat events", "cebusy", "cemarks"}
+    assert flags_along >= {(True, False), (False, False)}
     assert leaps == {(False, Mode.SPREAD), (False, Mode.ASSIGN), (True, Mode.ASSIGN)}
 
 

@@ -178,3 +178,20 @@ def test_a_sliding_window_over_events_and_its_gradient(window, monkeypatch):
     gradients = model.gradients({"x": given, "y": -y})[1]
     for name, expected in plain.gradients({"x": dense, "y": -y})[1].items():
         np.testing.assert_allclose(gradients[name], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("sources", "neurons"), [(33, 64), (129, 100), (700, 300)])
+def test_each_event_adds_to_its_weights_gradient_without_drift(sources, neurons):
+    """One source fires at all 40,000 steps. A plain running sum of so many would drift."""
+    random, lengths, net = np.random.default_rng(2), [1000] * 39 + [999, 1], nl.Net()
+    cells = layers.dense(net.add_input("x", sources, sequence=True), neurons, name="cells")
+    net.add_loss(cells * 0.1)
+    dense = [np.float32(random.random((steps, sources)) < 0.02) for steps in lengths]
+    for example in dense:
+        example[:, -1] = 1
+    x = [nl.Events(*np.nonzero(example), shape=example.shape) for example in dense]
+    gradients = [nl.Model(net, threads=threads).gradients({"x": x})[1] for threads in (1, 3)]
+    counts = np.concatenate(dense).sum(0, np.float64)
+    shares = gradients[0]["cells.weight"] / gradients[0]["cells.bias"][:, None]
+    np.testing.assert_allclose(shares, np.tile(counts / sum(lengths), (neurons, 1)), rtol=1e-5)
+    np.testing.assert_array_equal(*[each["cells.weight"] for each in gradients])

@@ -145,8 +145,9 @@ def test_a_run_keeps_only_the_last_steps_of_a_state_in_a_cycle():
 
 def test_memory_and_explain_describe_a_prediction():
     model = nl.Model(noisy_net())
-    training, predicting = model.memory(4, 500), model.memory(4, 500, output="cells")
-    assert predicting["arena"] < training["arena"] / 2
+    outputs = None, "cells", nl.record("cells", last=True)
+    training, predicting, last = (model.memory(4, 500, output=own)["arena"] for own in outputs)
+    assert last < predicting < training and last < training / 2
     assert "gate" in model.explain()
     assert "gate" not in model.explain(output=["cells.v"])
     with pytest.raises(ValueError, match="no optimizer"):

@@ -19,7 +19,7 @@ from functools import cache, partial
 from neuropil.compiler.plan.costs import Choice, Costs, Run, repacking, vectors
 from neuropil.compiler.plan.labelling import cheapest_labels
 from neuropil.compiler.thresholds import THRESHOLDS
-from neuropil.ir.equations import Equation
+from neuropil.ir.equations import Equation, step_offsets
 from neuropil.ir.expression import Expression, axes_of
 from neuropil.ir.plan import Plan
 from neuropil.ir.program import Scan
@@ -59,8 +59,7 @@ def choose_lanes(plan: Plan) -> Plan:
                 for label, runs in enumerate(reads):
                     own[reader][label] += mismatch(runs, plan.layouts[tensor].lane)
                 continue
-            # What a scan is still making cannot be copied beforehand.
-            can_copy = equation not in scans or scans[equation] is not scans.get(equations[writer])
+            can_copy = can_be_copied(plan, tensor, equation, scans.get(equation))
             for first, choice in enumerate(choices[writer]):
                 dimension = lane_dimension(equations[writer], choice.lane)
                 costs = [mismatch(runs, dimension, can_copy) for runs in reads]
@@ -80,6 +79,17 @@ def choose_lanes(plan: Plan) -> Plan:
     labels = zip(equations, choices, chosen, strict=True)
     lanes = {equation: each[label].lane for equation, each, label in labels}
     return plan.with_each(lambda equation: [replace(equation, lane=lanes[equation])])
+
+
+def can_be_copied(plan: Plan, tensor: Tensor, reader: Equation, scan: Scan | None) -> bool:
+    """Of what a scan is still making, only the present step can be.
+
+    That is for where the layouts are given, as around events. Elsewhere its kernels must agree.
+    """
+    if not scan or tensor not in scan.writes:
+        return True
+    is_present = all(step_offsets(read) == (0, 0) for read in reader.loads if read.value is tensor)
+    return is_present and not plan.settled.isdisjoint([tensor, *reader.writes])
 
 
 def _stray_rows(

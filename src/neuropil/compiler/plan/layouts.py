@@ -15,17 +15,18 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, cast
 
 from neuropil.compiler.plan.costs import Costs, Run, repacking
-from neuropil.compiler.plan.lanes import lane_dimension
+from neuropil.compiler.plan.lanes import can_be_copied, lane_dimension
 from neuropil.compiler.thresholds import THRESHOLDS
 from neuropil.ir.arithmetic import rewrite
 from neuropil.ir.equations import Equation, define
 from neuropil.ir.expression import Expression, axes_of, load
 from neuropil.ir.layout import Layout, blocked_layout, fixed_dimensions
 from neuropil.ir.plan import Plan
-from neuropil.ir.program import Scan, Stage, equations_in, replace_equations
+from neuropil.ir.program import Scan, Stage, replace_equations
 from neuropil.ir.tensor import Role, Size, Tensor
 
 
@@ -145,39 +146,48 @@ def _with_copies(
     wishes: dict[Tensor, Counter[int]],
     orders: _Orders,
 ) -> Plan:
-    """Each copy is made just before the first stage that reads it."""
+    """Each copy is made just before the first stage that reads it, or in the scan of its source."""
     copies: dict[_Repack, Tensor] = {}
     layouts: dict[Tensor, Layout] = {}
     stages: list[Stage] = []
 
-    def add_copy_if_repaid(repack: _Repack) -> None:
+    def copy_if_repaid(repack: _Repack) -> list[Equation]:
         tensor, new = repack
         source = plan.layouts[tensor]
         if source.lane is None or source.lane == new or repack in copies:
-            return
+            return []
         cycles, along = repacking(plan, tensor, source.lane, new)
-        if cycles < wishes[tensor][new]:
-            copy = copies[repack] = Tensor(f"{tensor.name}:repacked", tensor.shape, tensor.kind)
-            layouts[copy] = orders.of_copy(tensor, new, source)
-            axes = axes_of(tensor.shape)
-            stages.append(replace(define(copy, axes, load(tensor, axes)), lane=axes[along]))
+        if cycles >= wishes[tensor][new]:
+            return []
+        copy = copies[repack] = Tensor(f"{tensor.name}:repacked", tensor.shape, tensor.kind)
+        layouts[copy] = orders.of_copy(tensor, new, source)
+        axes = axes_of(tensor.shape)
+        return [replace(define(copy, axes, load(tensor, axes)), lane=axes[along])]
 
-    def reading_copies(equation: Equation) -> list[Equation]:
-        wanted = {run.read: _Repack(run.tensor, run.dimension) for run in runs[equation]}
+    def reading_copies(scan: Scan | None, equation: Equation) -> list[Equation]:
+        wanted = {
+            run.read: _Repack(run.tensor, run.dimension)
+            for run in runs[equation]
+            if can_be_copied(plan, run.tensor, equation, scan)
+        }
+        inside: list[Equation] = []
+        for repack in wanted.values():
+            if not scan or repack.tensor not in scan.writes:
+                stages.extend(copy_if_repaid(repack))
+            elif plan.layouts[repack.tensor].lane != 1:  # no kernel of a scan runs along the steps
+                inside += copy_if_repaid(repack)
         # Rows that have been put side by side suit a sum over them better than an input does.
         if any(axis.extent is Size.ROWS for axis in equation.reduction_axes):
             inputs = [read for read in equation.loads if read.value.role is Role.INPUT]
             wanted = {read: _Repack(read.value, 0) for read in inputs} | wanted
         moved: dict[Expression, Expression] = {}
         for read in equation.loads:  # an index comes before the read that it is of
-            if (repack := wanted.get(read)) in copies:
-                moved[read] = load(copies[repack], rewrite(read.arguments, None, moved))
-        return [equation.rewritten(None, moved) if moved else equation]
+            if read in wanted and (copy := copies.get(wanted[read])):
+                moved[read] = load(copy, rewrite(read.arguments, None, moved))
+        return [*inside, equation.rewritten(None, moved) if moved else equation]
 
     for stage in plan.program.stages:
-        for equation in equations_in([stage]):
-            for run in runs[equation]:
-                if not (isinstance(stage, Scan) and run.tensor in stage.writes):
-                    add_copy_if_repaid(_Repack(run.tensor, run.dimension))
-        stages += replace_equations([stage], reading_copies)
+        scan = stage if isinstance(stage, Scan) else None
+        (changed,) = replace_equations([stage], partial(reading_copies, scan))
+        stages.append(changed)
     return plan.with_stages(stages).with_layouts(layouts)
