@@ -58,11 +58,11 @@ def test_the_seeds_take_every_path(monkeypatch):
                 modes.update(store.mode for store in equation.stores if equation.flags)
                 names.update(t.name[:2] + t.name.rpartition(":")[2] for t in equation.writes)
         monkeypatch.undo()
-    assert modes >= {Mode.ASSIGN, Mode.SPREAD, Mode.PUT}
+    assert modes >= {Mode.ASSIGN, Mode.SPREAD, Mode.ADD, Mode.PUT}
     assert is_prefetched and table_types == {"int16", "int32"}
     assert names >= {"d(at events", "ceat events", "cebusy", "cemarks"}
     assert flags_along >= {(True, False), (False, False)}
-    assert leaps == {(False, Mode.SPREAD), (False, Mode.ASSIGN), (True, Mode.ASSIGN)}
+    assert leaps >= {(False, Mode.SPREAD), (False, Mode.ASSIGN), (True, Mode.ASSIGN)}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from neuropil.compiler.events.clearing import clear_while_reading
 from neuropil.compiler.events.lists import keep_spikes_as_flags, list_events
 from neuropil.compiler.events.marks import mark_events
 from neuropil.compiler.events.sums import sum_at_events
@@ -138,6 +139,7 @@ def build_plan(
     plan = run(drop_known_conditions, plan)
     plan = run(shrink_tables, plan)
     plan = run(take_leaps, plan, machine)
+    plan = run(clear_while_reading, plan)
     return verified(plan)
 
 

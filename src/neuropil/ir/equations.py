@@ -43,6 +43,8 @@ class Mode(Enum):
     FLAG = "|="  # raises the flag at the index if the condition holds anywhere
     # Only plans for the CPU have these. `compiler/events/` describes them.
     SPREAD = "+>"  # a scatter in parts, which clears its own tensor and may add to later steps
+    ADD = "+>>"  # the same, but it clears only at the first step, since its reader does it later
+    CLEAR = "=>"  # assigns zero to what the equation has just read
     MARK = "?="  # stores the step, if the condition holds at any point with this index
     APPEND = "<<"  # at the end of a list, whose count the equation's last store keeps
 
@@ -133,7 +135,7 @@ class Equation:
 
     @cached_property
     def writes(self) -> list[Tensor]:
-        return [store.tensor for store in self.stores if store.mode is not Mode.FLAG]
+        return [store.tensor for store in self.stores if store.mode not in (Mode.FLAG, Mode.CLEAR)]
 
     @cached_property
     def overwritten(self) -> list[Tensor]:
@@ -224,7 +226,7 @@ def part_width(count: int, parts: int) -> int:
 def reads_own_last_step(equation: Equation, read: Expression) -> bool:
     """Whether an element is read only by the very point that replaces it, a step later."""
     modes = {store.mode for store in equation.stores}
-    is_plain = not equation.reductions and modes <= {Mode.ASSIGN, Mode.MARK}
+    is_plain = not equation.reductions and modes <= {Mode.ASSIGN, Mode.MARK, Mode.CLEAR}
     if (
         not is_plain
         or read.value not in equation.writes

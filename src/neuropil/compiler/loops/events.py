@@ -29,6 +29,7 @@ _LINE = 16
 def store_at_events(reduction: Reduction, points: list[Point]) -> list[Statement]:
     kernel, (point,) = reduction.kernel, points
     stores, layouts = kernel.equation.stores, kernel.plan.layouts
+    is_sum = stores[0].mode in (Mode.SPREAD, Mode.ADD)
     if any(reduction.masks) or reduction.outer_masks or not reduction.flags:
         raise CompilerError("the guard of a store must become loops")
     values = safe_values(kernel, [store.value for store in stores], reduction.facts)
@@ -41,7 +42,7 @@ def store_at_events(reduction: Reduction, points: list[Point]) -> list[Statement
         if stores[0].mode is Mode.PUT:
             return [Write([Item(tensor, address, own[0])])], carried
         old: Read = reduction.read(tensor, address)
-        if stores[0].mode is Mode.SPREAD:
+        if is_sum:
             return [old, Write([Item(tensor, address, with_term(old.variable, own[0]))])], carried
         room = size(Size.EVENTS)
         end = (*place, least(old.variable, plus(room, -1)))
@@ -56,7 +57,7 @@ def store_at_events(reduction: Reduction, points: list[Point]) -> list[Statement
             reduction, reduction.unroller.at(point | position, *values, target), bounds
         )
 
-    clearing = [_clear(reduction, point)] if stores[0].mode is Mode.SPREAD else []
+    clearing = [_clear(reduction, point)] if is_sum else []
     return clearing + reduction.loops(points, (), [], body, THRESHOLDS.unrolled_nodes + 1, ahead)[0]
 
 
@@ -130,7 +131,7 @@ def _clear(reduction: Reduction, point: Point) -> Statement:
         names.counter("ahead", constant(span + 1)),
     )
     first, index = times(point[part], width), [substitute(axis, point) for axis in outer]
-    start = ORIGIN
+    start = least(index[1], 1) if store.mode is Mode.ADD else ORIGIN
     if span:
         start, index[1] = times(least(index[1], 1), span), plus(index[1], ahead)
     position = affine([(vector, lanes), (names.lane, 1)])

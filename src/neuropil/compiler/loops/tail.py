@@ -38,7 +38,7 @@ class Tail:
         return Item(store.tensor, self._unroller.at(point, store.element)[0].arguments[0], value)
 
     def items(self, point: Point, values: Stored, but: Collection[Store] = ()) -> list[Item]:
-        assigned = [s for s in self.stores if s.mode is Mode.ASSIGN and s not in but]
+        assigned = [s for s in self.stores if s.mode in (Mode.ASSIGN, Mode.CLEAR) and s not in but]
         return [self.item(store, point, values[store]) for store in assigned]
 
     def flags(self, values: Stored, counts: Callable[[Expression], Expression]) -> list[Write]:
