@@ -109,7 +109,8 @@ def _places(values: ArrayLike, what: str, count: int) -> Array:
     if given.ndim != 1:
         raise DataError(f"the {what}s of events must be one flat array, not of shape {given.shape}")
     is_whole = given.dtype.kind != "f" or given == np.floor(given)
-    if (bad := ~((given >= 0) & (given < count) & is_whole)).any():
+    if given.size and not (given.min() >= 0 and given.max() < count and np.all(is_whole)):
+        bad = ~((given >= 0) & (given < count) & is_whole)
         raise DataError(
             f"event {bad.argmax()} has the {what} {given[bad.argmax()]}, "
             f"but the shape allows whole numbers from 0 to {count - 1}"

@@ -148,14 +148,17 @@ def _in_place(editor: Editor, threads: int, scan: Scan, state: _State) -> Plan:
         element = load(held, (own_row, *rest))
         return where(substitute(state.is_real, {row: own_row, step: own_step}), element)
 
-    def update(cause: Expression, done: Expression) -> Equation:
+    def update(cause: Expression, earlier_causes: Sequence[Expression]) -> Equation:
+        """Of the elements that none of the earlier causes has changed."""
         main = editor.sources.main_read(cause)
         position = flat_position(axes, [int(axis.high) + 1 for axis in axes])
         parts = count_parts(edges := fixed_extent(axes), threads)
         part = floor_divide(position, part_width(edges, parts))
         listing = by_source(axes, [], main, source_index(cause, _rank(main), axes), part, parts)
         old = load(held, (row, *axes))
-        value = where(done, old, substitute(state.value, {state.earlier.element: old}))
+        done = reduce(either, [logical_not(is_zero(other)) for other in earlier_causes], FALSE)
+        (value,) = with_zeros([state.value], earlier_causes)
+        value = where(done, old, substitute(value, {state.earlier.element: old}))
         cause, value, *index = listing.moved([cause, value, *axes])
         guard = all_of([state.is_real, listing.guard, editor.flags(cause, listing.dimension)])
         put = Store(held, (row, *index), value, Mode.PUT, guard)
@@ -166,10 +169,7 @@ def _in_place(editor: Editor, threads: int, scan: Scan, state: _State) -> Plan:
         if around is scan and equation is scan.body[-1]:  # all that reads the old values has run
             start = substitute(state.earlier.value, {step: ORIGIN})
             editor.before.append(define(held, axes_of(shape), start))
-            changes = [logical_not(is_zero(cause)) for cause in state.causes]
-            new += [
-                update(c, reduce(either, changes[:n], FALSE)) for n, c in enumerate(state.causes)
-            ]
+            new += [update(cause, state.causes[:n]) for n, cause in enumerate(state.causes)]
         return new
 
     return editor.edited(replacement)
