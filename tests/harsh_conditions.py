@@ -89,7 +89,7 @@ def use_events_wherever_they_fit(monkeypatch):
     """And share their edges among threads, prefetch them, and mark their flags."""
     least = ("event_neurons", "event_sources", "event_edges", "event_fan_in", "least_marks")
     set_thresholds(monkeypatch, part_edges=4, prefetched_elements=8, **dict.fromkeys(least, 0))
-    set_thresholds(monkeypatch, marked_flags=64)
+    set_thresholds(monkeypatch, marked_flags=64, walked_words=1)
     take_leaps_wherever_they_fit(monkeypatch)
 
 

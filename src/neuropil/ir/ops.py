@@ -215,6 +215,7 @@ OPS: dict[str, Op] = {
     "count_bits": _index(1, first=Form.LOWERING),
     "lowest_bit": _index(1, first=Form.LOWERING),  # its place
     "without_lowest_bit": _index(1, first=Form.LOWERING),
+    "with_bit": _index(3, first=Form.LOWERING),  # (bits, place, word): set, unless the word is 0
     "any": _condition(1, first=Form.LOWERING),
     "fused": _machine(3, lambda a, b, c: a * b + c),
     "exactly_fused": _machine(3, lambda a, b, c: a * b + c),

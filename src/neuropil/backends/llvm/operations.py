@@ -122,6 +122,11 @@ def _without_lowest_bit(builder: Builder, _: Expression, word: Value) -> Value:
     return builder.binary("and", word, builder.binary("add", word, -1))
 
 
+def _with_bit(builder: Builder, _: Expression, bits: Value, place: Value, word: Value) -> Value:
+    bit = builder.cast("zext", builder.binary("icmp ne", word, 0), "i64")
+    return builder.binary("or", bits, builder.binary("shl", bit, place))
+
+
 def _any_lane(builder: Builder, _: Expression, x: Value) -> Value:
     return builder.pure(builder.call_text("vector.reduce.or", "i1", [x]), "i1", 0, [x])
 
@@ -201,6 +206,7 @@ INSTRUCTIONS: dict[str, Instruction] = {
     "affine": _affine, "where": _where, "equal": _equal, "clamp": _clamp, "to_int": _to_int,
     "floor_divide": _floor_divide, "modulo": _modulo, "hash": _hash,
     "lowest_bit": _lowest_bit, "without_lowest_bit": _without_lowest_bit,
-    "any": _any_lane, "lane_sums": _lane_sums, "one_lane": _one_lane, "column": _column,
+    "with_bit": _with_bit, "any": _any_lane,
+    "lane_sums": _lane_sums, "one_lane": _one_lane, "column": _column,
     "two_to": _two_to, "mantissa": _mantissa, "exponent": _exponent,
 }  # fmt: skip

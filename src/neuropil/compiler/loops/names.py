@@ -85,6 +85,17 @@ class Names:
         bits = Carried(left, word, make_node("without_lowest_bit", Kind.INT, (left,)), at_last)
         return [replace(loop, carried=[*loop.carried, bits])], results
 
+    def nonzero_words(
+        self, counter: Expression, bounds: Range, word: Expression
+    ) -> tuple[list[Statement], Expression]:
+        """A bit for each round. This loop has no branch that the processor could not foresee."""
+
+        def note(values: Values) -> tuple[list[Statement], Values]:
+            return [], [make_node("with_bit", Kind.INT, (*values, counter, word))]
+
+        statements, (found,) = self.loop(counter, bounds, [ORIGIN], note, False)
+        return statements, found
+
     def legs(
         self, bounds: Range, rounds: int, sums: Values, body: Leg, is_vector: bool
     ) -> tuple[list[Statement], Values]:

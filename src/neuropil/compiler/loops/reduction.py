@@ -31,6 +31,7 @@ from neuropil.ir.arithmetic import (
     substitute,
     where,
 )
+from neuropil.ir.equations import FLAGS_AT_ONCE
 from neuropil.ir.expression import (
     FALSE,
     ORIGIN,
@@ -106,8 +107,8 @@ class Reduction:
         along = [n for n, level in enumerate(levels) if level.axis is kernel.event_axis]
         self.word_depth = along[-2] if along else len(levels)
         """Of the loop over words of flags. The next one is over their bits."""
-        self.mark = self.counters[along[0]] if len(along) > 2 else None
-        """Counts the runs of flags that have one mark, if they have marks."""
+        self.run = self.counters[along[0]] if len(along) > 2 else None
+        """Counts the runs of words, if there are many. A run may have a mark."""
         # Each condition is in one of these lists, at the innermost loop that it depends on.
         self.limits: list[Values] = [[] for _ in levels]
         self.uneven: list[Values] = [[] for _ in levels]
@@ -120,7 +121,7 @@ class Reduction:
         for summed, position in self.position.items():
             if position not in self.counters or summed is kernel.event_axis:  # in whole blocks
                 self._place(indexing.below(position, size(summed.extent)))
-                if summed is kernel.event_axis and self.mark:  # nor is a word beyond read
+                if summed is kernel.event_axis and self.run:  # nor is a word beyond read
                     first = substitute(position, {self.counters[along[-1]]: ORIGIN})
                     self._place(indexing.below(first, size(summed.extent)))
         placed = {
@@ -278,12 +279,12 @@ class Reduction:
                     more, values = round_of(depth, fixed, is_fringe, constant(number), values)
                     statements += more
                 return statements, values
-            if depth == self.word_depth and self.mark and self.mark not in fixed:
+            if depth == self.word_depth and self.run and self.run not in fixed:
                 # A loop of one round or none, so that nothing is worked out for a quiet run.
                 (is_marked,) = self.unroller.at(points[0] | fixed, all_of(self.entries[depth]))
-                once = Range(self.mark, plus(self.mark, where(is_marked, constant(1), ORIGIN)))
-                own = self.names.counter("marked", size(self.mark.extent))
-                inner = partial(nest, depth, fixed | {self.mark: own}, is_fringe)
+                once = Range(self.run, plus(self.run, where(is_marked, constant(1), ORIGIN)))
+                own = self.names.counter("marked", size(self.run.extent))
+                inner = partial(nest, depth, fixed | {self.run: own}, is_fringe)
                 return self.names.loop(own, once, values, inner, is_vector)
             if depth == self.word_depth and _FLAGS not in fixed:
                 statements = []
@@ -307,6 +308,12 @@ class Reduction:
                         statements = ahead(position_of(fixed), bounds) + statements
                     return statements, values
                 bounds = Range(bounds.start, where(holds, bounds.stop, ORIGIN))
+                if self.run:
+                    word = _word(read, Range(ORIGIN, constant(FLAGS_AT_ONCE)))
+                    search, found = self.names.nonzero_words(counter, bounds, word)
+                    each = partial(round_of, depth, fixed, is_fringe)
+                    statements, values = self.names.each_bit(found, values, each, is_vector)
+                    return search + statements, values
 
             def run(
                 bounds: Range, at: Expression, is_fringe: bool, values: Values

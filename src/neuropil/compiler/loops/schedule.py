@@ -106,9 +106,13 @@ def _levels(kernel: Kernel) -> list[Level]:
 def _levels_of(kernel: Kernel, axis: Expression) -> list[Level]:
     """An axis that runs through a layout's blocks becomes two loops, to keep addresses affine."""
     if axis is kernel.event_axis:
-        bits, run = Level(axis, 1, FLAGS_AT_ONCE), THRESHOLDS.marked_flags
-        if floor_divide(axis, run) in kernel.equation.nodes and axis.high >= run:
-            return [Level(axis, run), Level(axis, FLAGS_AT_ONCE, run // FLAGS_AT_ONCE), bits]
+        bits = Level(axis, 1, FLAGS_AT_ONCE)
+        is_marked = floor_divide(axis, THRESHOLDS.marked_flags) in kernel.equation.nodes
+        words = THRESHOLDS.marked_flags // FLAGS_AT_ONCE if is_marked else FLAGS_AT_ONCE
+        if kernel.equation.loops and axis.high >= FLAGS_AT_ONCE * min(
+            words, THRESHOLDS.walked_words
+        ):
+            return [Level(axis, FLAGS_AT_ONCE * words), Level(axis, FLAGS_AT_ONCE, words), bits]
         return [Level(axis, FLAGS_AT_ONCE), bits]
     if kernel.equation.loops:
         return [Level(axis)]
