@@ -8,11 +8,13 @@ y[sink[e]] += w[e], at events     gives     clear this part of y
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from neuropil.compiler.loops.addresses import safe_values
+from neuropil.compiler.loops.kernel import Kernel
 from neuropil.compiler.loops.names import Point, Range, Values
-from neuropil.compiler.loops.reduction import Reduction, with_term
+from neuropil.compiler.loops.reduction import Body, Reduction, with_term
 from neuropil.compiler.thresholds import THRESHOLDS
 from neuropil.errors import CompilerError
 from neuropil.ir.arithmetic import substitute
@@ -51,14 +53,30 @@ def store_at_events(reduction: Reduction, points: list[Point]) -> list[Statement
         count = Item(tensor, address, plus(least(old.variable, room), 1))
         return [old, Write([*items, count])], carried
 
-    def ahead(position: Point, bounds: Range) -> list[Statement]:
-        target = load(stores[-1].tensor, index)
-        return _prefetches(
-            reduction, reduction.unroller.at(point | position, *values, target), bounds
-        )
+    def ahead(kinds: slice, position: Point, bounds: Range) -> list[Statement]:
+        roots = reduction.unroller.at(point | position, *values, load(stores[-1].tensor, index))
+        return [loop for loop in _prefetches(reduction, roots, bounds)[kinds] if loop.body]
+
+    def visit(each: Body, kinds: slice) -> list[Statement]:
+        nodes = THRESHOLDS.unrolled_nodes + 1
+        return reduction.loops(points, (), [], each, nodes, partial(ahead, kinds))[0]
 
     clearing = [_clear(reduction, point)] if is_sum else []
-    return clearing + reduction.loops(points, (), [], body, THRESHOLDS.unrolled_nodes + 1, ahead)[0]
+    if not _waits_in_a_large_ring(kernel):
+        return clearing + visit(body, slice(None))
+    # The places in the ring come from the tables, so a first pass fetches those for all events.
+    return visit(lambda *_: ([], []), slice(1)) + clearing + visit(body, slice(1, None))
+
+
+def _is_far(kernel: Kernel, tensor: Tensor) -> bool:
+    elements = kernel.plan.layouts[tensor].elements(dict.fromkeys(kernel.plan.typical, 1))
+    return elements >= THRESHOLDS.prefetched_elements
+
+
+def _waits_in_a_large_ring(kernel: Kernel) -> bool:
+    """Other sums are added to at every step, and so stay near."""
+    tensor = kernel.equation.writes[0]
+    return (kernel.plan.layouts[tensor].ring or 1) > 1 and _is_far(kernel, tensor)
 
 
 def add_at_events(
@@ -95,10 +113,11 @@ def add_at_events(
     return reduction.loops(points, ranges, [], body, THRESHOLDS.unrolled_nodes + 1, ahead)[0]
 
 
-def _prefetches(reduction: Reduction, roots: Values, bounds: Range) -> list[Statement]:
+def _prefetches(reduction: Reduction, roots: Values, bounds: Range) -> list[Loop]:
     """Of all that one source's edges will need from tensors that are too large for the caches.
 
-    The loop itself has so many instructions for each edge that few of its misses overlap.
+    The first loop fetches runs of memory, and the second the places that those point to. The loop
+    over the edges has so many instructions for each that few of its misses overlap.
     """
     kernel, member, names = reduction.kernel, reduction.counters[-1], reduction.names
     runs: list[Statement] = []
@@ -106,17 +125,15 @@ def _prefetches(reduction: Reduction, roots: Values, bounds: Range) -> list[Stat
     line = names.counter("line", lines := bounds.parts(constant(_LINE)))
     for read in (node for node in walk(roots) if node.op == "read" and member in node.axes):
         tensor, (address,) = read.value, read.arguments
-        elements = kernel.plan.layouts[tensor].elements(dict.fromkeys(kernel.plan.typical, 1))
-        if elements < THRESHOLDS.prefetched_elements or names.lane in address.axes:
+        if not _is_far(kernel, tensor) or names.lane in address.axes:
             continue
         if any(node.op == "read" and member in node.axes for node in walk([address])):
-            if kernel.equation.puts:  # sums are added to at every step, and so stay near
+            if kernel.equation.puts or _waits_in_a_large_ring(kernel):
                 scattered.append(Prefetch(tensor, address))
         else:
             first = affine([(bounds.start, 1), (line, _LINE)])
             runs.append(Prefetch(tensor, substitute(address, {member: first})))
-    loops = [Loop(line, ORIGIN, lines, runs), Loop(member, *bounds, scattered)]
-    return [loop for loop in loops if loop.body]
+    return [Loop(line, ORIGIN, lines, runs), Loop(member, *bounds, scattered)]
 
 
 def _clear(reduction: Reduction, point: Point) -> Statement:

@@ -51,9 +51,13 @@ def _leaping(plan: Plan, machine: Machine, scan: Scan) -> Scan | None:
     """What cannot be parted follows after each leap, so the parts must not need it."""
     parted: list[Equation] = []
     rest: list[Equation] = []
+    # Sums that are spread in parts gain even from single steps, as threads then meet once in each.
+    shortest = (
+        1 if any(e.stores[0].mode is Mode.SPREAD for e in scan.body) else THRESHOLDS.shortest_leap
+    )
     for equation in scan.body:
         is_parted = _can_be_parted(plan, equation) and not _reads_any([equation], rest)
-        is_parted = is_parted and _longest_leap(scan, [equation]) >= THRESHOLDS.shortest_leap
+        is_parted = is_parted and _longest_leap(scan, [equation]) >= shortest
         (parted if is_parted else rest).append(equation)
     if not parted or _reads_any(parted, rest) or _points(plan, parted) < _points(plan, rest):
         return None
