@@ -17,7 +17,7 @@ from typing import NamedTuple
 from neuropil.compiler.loops.kernel import Kernel, cycles_of
 from neuropil.compiler.rows import counts_in_class
 from neuropil.compiler.thresholds import THRESHOLDS
-from neuropil.ir.expression import Expression, loads_in, walk
+from neuropil.ir.expression import Expression, walk
 from neuropil.ir.tensor import Kind, Size
 
 Tile = dict[Expression, int]
@@ -128,9 +128,6 @@ class _Model:
             (node.axes, 1 / VECTORS_PER_CYCLE) for node in _computed_indices(kernel)
         ]
         self.accumulators = len(terms)
-        indices = loads_in(part for read in kernel.operands for part in read.arguments)
-        self.looked_up = [at.axes for at in indices if at.axes.isdisjoint(kernel.summed)]
-        """The axes of each index that is read once for a whole sum, and so stays in a register."""
         far = THRESHOLDS.stream_bytes / kernel.float_bytes
         self.far_axes = [
             frozenset(a for a in self.extents if kernel.stride([read], a, unit[a]) >= far)
@@ -193,8 +190,6 @@ class _Model:
 
     def fits(self, tile: Tile) -> bool:
         """The operand with the most values passes through one register; the others stay put."""
-        if any(self._count(tile, axes) > THRESHOLDS.addressed_points for axes in self.looked_up):
-            return False
         points = self._count(tile)
         loaded = [self._count(tile, axes) for axes in self.loads]
         counts = sorted(count for count in loaded if count < points or points == 1)

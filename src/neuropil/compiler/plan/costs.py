@@ -116,7 +116,9 @@ class Costs:
             cycles = cycles * THRESHOLDS.summed_lanes_factor + results * THRESHOLDS.joining_cycles
         # A result is written and read again, with its padding.
         memory = 2 * THRESHOLDS.memory_cycles
-        if lane not in equation.axes:
+        if lane in equation.reduction_axes:  # a tile has its sums side by side
+            memory /= plan.lanes
+        elif lane is None:
             memory = memory / plan.lanes + THRESHOLDS.scalar_store_cycles
         return Choice(lane, cycles + extra + results * (tail + memory * len(stores)), runs)
 
