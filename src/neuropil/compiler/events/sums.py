@@ -81,16 +81,14 @@ def _skipping(
         return plan.typical_extent(reads[0].value.shape[dimension])
 
     def listable(along: Collection[Expression]) -> list[int]:
-        return sorted(
-            (n for n in range(-len(reads[0].arguments), 0) if can_list(n, along)), key=length
-        )
+        fitting = [n for n in range(-len(reads[0].arguments), 0) if can_list(n, along)]
+        return sorted(fitting, key=length)
 
     sharing = max((int(axis.high) + 1 for axis in fixed if axis not in choice.axes), default=1)
     dimensions = listable([axis for axis in summed if isinstance(axis.extent, Size) == is_gradient])
     if is_gradient and sharing > 1 and all(each.axes <= {*summed} for each in conjuncts(guard)):
-        dimensions = [
-            n for n in listable(fixed) if length(n) >= THRESHOLDS.event_sources
-        ] or dimensions
+        sources = [n for n in listable(fixed) if length(n) >= THRESHOLDS.event_sources]
+        dimensions = sources or dimensions
     if not dimensions or (scan and is_gradient) or (sharing == 1 and not is_gradient):
         return []
     # A gradient for each edge shares nothing, but its plain sum gathers unless rows fill a vector.

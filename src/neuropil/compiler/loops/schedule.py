@@ -109,9 +109,8 @@ def _levels_of(kernel: Kernel, axis: Expression) -> list[Level]:
         bits = Level(axis, 1, FLAGS_AT_ONCE)
         is_marked = floor_divide(axis, THRESHOLDS.marked_flags) in kernel.equation.nodes
         words = THRESHOLDS.marked_flags // FLAGS_AT_ONCE if is_marked else FLAGS_AT_ONCE
-        if kernel.equation.loops and axis.high >= FLAGS_AT_ONCE * min(
-            words, THRESHOLDS.walked_words
-        ):
+        is_long = axis.high >= FLAGS_AT_ONCE * min(words, THRESHOLDS.walked_words)
+        if kernel.equation.loops and is_long:  # it goes by runs of words
             return [Level(axis, FLAGS_AT_ONCE * words), Level(axis, FLAGS_AT_ONCE, words), bits]
         return [Level(axis, FLAGS_AT_ONCE), bits]
     if kernel.equation.loops:
