@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from neuropil.data.events import Events
 from neuropil.errors import DataError
 from neuropil.ir.traced import TracedEnsemble
 from neuropil.language.checks import warn
@@ -19,7 +20,7 @@ Header = tuple[str, ...]
 
 _Path = tuple[int, ...]
 """Where a table lies in nested lists."""
-_UNNAMED = {float, int, bool, np.ndarray}
+_UNNAMED = {float, int, bool, np.ndarray, Events}
 
 
 class ColumnMatcher:
