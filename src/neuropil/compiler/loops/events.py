@@ -98,17 +98,19 @@ def add_at_events(
         return [*reads, Write(items)], carried
 
     def ahead(position: Point, _: Range) -> list[Statement]:
-        """A block's sources are a short run of each step, which the processor cannot foresee."""
-        flags = [read for _, read in reduction.flags]
-        nodes = walk(reduction.unroller.at(points[0] | position, *reduction.terms, *flags))
-        later = {latest: plus(latest, THRESHOLDS.prefetched_steps)}
-        return [
+        """A block reads a short run of each step, which the processor does not foresee."""
+        roots = [*reduction.terms, *[read for _, read in reduction.flags]]
+        nodes = walk(
+            at for point in points for at in reduction.unroller.at(point | position, *roots)
+        )
+        later = {latest: plus(latest, THRESHOLDS.prefetched_steps), reduction.names.lane: ORIGIN}
+        lines = dict.fromkeys(
             Prefetch(read.value, substitute(read.arguments[0], later | {bit: constant(first)}))
             for read in nodes
-            if read.op == "read" and bit in read.axes and reduction.names.lane not in read.axes
-            if read.value.has_rows
+            if read.op == "read" and read.value.has_rows and latest in read.axes
             for first in range(0, FLAGS_AT_ONCE, FLAGS_AT_ONCE if read.kind is Kind.BOOL else _LINE)
-        ]
+        )
+        return list(lines)
 
     return reduction.loops(points, ranges, [], body, THRESHOLDS.unrolled_nodes + 1, ahead)[0]
 
