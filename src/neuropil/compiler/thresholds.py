@@ -114,6 +114,7 @@ class Thresholds:
     stream_bytes: int = 1024  # points so far apart are separate streams to the prefetcher
     streamed_bytes_per_cycle: int = 32  # of weights that come in order from the second cache
     sharing_rows: int = 3  # with fewer, any tile waits for its weights, and a wide one least
+    foreseen_bytes: int = 4096  # along a longer run, the prefetcher soon gets ahead by itself
     free_streams: int = 8  # it follows so many well
     stream_penalty: float = 0.02  # for each further one
     addressed_points: int = 8  # so many points can each have a register for their own address

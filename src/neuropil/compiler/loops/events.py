@@ -108,6 +108,7 @@ def add_at_events(
             Prefetch(read.value, substitute(read.arguments[0], later | {bit: constant(first)}))
             for read in nodes
             if read.op == "read" and read.value.has_rows and latest in read.axes
+            if all(node.op != "read" for node in walk(read.arguments))  # which would go too far
             for first in range(0, FLAGS_AT_ONCE, FLAGS_AT_ONCE if read.kind is Kind.BOOL else _LINE)
         )
         return list(lines)

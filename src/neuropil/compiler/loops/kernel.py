@@ -9,7 +9,7 @@ from math import ceil, prod
 from typing import cast
 
 from neuropil.compiler.thresholds import THRESHOLDS
-from neuropil.ir.equations import Equation
+from neuropil.ir.equations import Equation, Mode
 from neuropil.ir.expression import Expression, loads_in, walk
 from neuropil.ir.indexing import terms_of
 from neuropil.ir.ops import OPS
@@ -34,6 +34,7 @@ class Kernel:
     """In a scan, the axis that it runs along. Each call of the kernel then takes one step."""
     scan_rows: int = 0
     """In a scan, the rows of a task. They are the same in all of its kernels."""
+    backward: bool = False
     parts: int = 0
     """In a scan's leaps, a row's tasks. They divide the last free axis, and some may be empty."""
 
@@ -122,6 +123,24 @@ class Kernel:
         return None
 
     @cached_property
+    def short_runs(self) -> list[Expression]:
+        """In a scan, the elements that it touches of sequences with little for each row and step.
+
+        The processor does not foresee so many streams, least of all backward.
+        """
+        if self.equation.lane not in self.free[1:] or self.step is None or self.equation.scatters:
+            return []
+        assigned = [s.element for s in self.equation.stores if s.mode is Mode.ASSIGN]
+        return [
+            read
+            for read in dict.fromkeys([*self.equation.loads, *assigned])
+            if read.arguments[1:2] == (self.step,) and self.equation.lane in read.axes
+            if read not in self.operands and not loads_in(read.arguments)
+            if not (layout := self.plan.layouts[read.value]).ring and layout.lane
+            if layout.strides(self.plan.typical)[1] * self.float_bytes <= THRESHOLDS.foreseen_bytes
+        ]
+
+    @cached_property
     def transposed(self) -> Expression | None:
         """The axis in the lanes of an output, where that is not the kernel's own."""
         return next(iter(self.plan.transposed_axes(self.equation)), None)
@@ -182,6 +201,7 @@ class Kernel:
         parts += [
             self.scan_rows,
             self.parts,
+            self.backward,
             *map(self.typical, (*equation.axes, *equation.reduction_axes)),
         ]
         parts += [
@@ -213,7 +233,15 @@ def kernels_of(plan: Plan, machine: Machine) -> Iterator[Kernel]:
             lanes = min([machine.lanes, *[plan.lanes_along(axis.extent) for axis in along if axis]])
             if all(axis.extent for axis in equation.axes):
                 parts = scan.leap.parts if scan and scan.leap and equation in scan.parted else 0
-                yield Kernel(equation, plan, replace(machine, lanes=lanes), step, rows, parts)
+                yield Kernel(
+                    equation,
+                    plan,
+                    replace(machine, lanes=lanes),
+                    step,
+                    rows,
+                    bool(scan and scan.backward),
+                    parts,
+                )
 
 
 def scan_rows(plan: Plan, machine: Machine, scan: Scan) -> int:

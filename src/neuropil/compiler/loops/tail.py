@@ -12,9 +12,9 @@ from neuropil.compiler.loops.kernel import Kernel
 from neuropil.compiler.loops.names import Names, Point, Values
 from neuropil.ir.arithmetic import rewrite, substitute
 from neuropil.ir.equations import Mode, Store
-from neuropil.ir.expression import TRUE, Expression, constant, make_node, size
+from neuropil.ir.expression import ORIGIN, TRUE, Expression, constant, make_node, size
 from neuropil.ir.indexing import all_of, below, plus
-from neuropil.ir.loops import Item, Statement, Write
+from neuropil.ir.loops import Item, Prefetch, Statement, Write
 from neuropil.ir.tensor import Kind
 
 Stored = dict[Store, Expression]
@@ -55,10 +55,18 @@ class VectorTail(Tail):
         values = list(map(self.values, points, results))
         statements: list[Statement] = []
         for point, stored in zip(points, values, strict=True):
-            statements += self._store_point(point, stored, turned)
+            statements += [*self._next_step(point), *self._store_point(point, stored, turned)]
         for store in turned:
             statements += self._store_turned(store, points[0], [stored[store] for stored in values])
         return statements
+
+    def _next_step(self, point: Point) -> list[Prefetch]:
+        kernel = self.kernel
+        if kernel.step is None or not kernel.short_runs:
+            return []
+        ahead = point | {kernel.step: plus(kernel.step, -1 if kernel.backward else 1)}
+        reads, first = self._unroller.at(ahead, *kernel.short_runs), {self.names.lane: ORIGIN}
+        return [Prefetch(read.value, substitute(read.arguments[0], first)) for read in reads]
 
     def _is_turned(self, store: Store) -> bool:
         across, layout = self.kernel.transposed, self.kernel.plan.layouts[store.tensor]
