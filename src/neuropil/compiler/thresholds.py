@@ -107,6 +107,7 @@ class Thresholds:
     unshared_latency: float = 1.6  # with no operand to share, memory is the limit before that wait
     product_cycles: float = 0.6  # a fused product and sum, with its share of a tile's loads
     most_temporaries: int = 3  # a longer term uses the same few registers again
+    step_vector_waste: float = 0.1  # for each further vector of steps, which a short run lacks
     variant_penalty: float = 0.01  # each shape of tile is more code, so of equals the fewer win
     point_penalty: float = 0.001  # likewise for each point of a tile
     load_cycles: float = 0.1  # what a load or a loop's own instruction takes from the arithmetic

@@ -178,10 +178,19 @@ class _Model:
         return tile_runs(self.extents[axis], units)
 
     def _waste(self, axis: Expression, units: int) -> float:
-        """What the last tile repeats, on average over the counts of rows that the plan serves."""
-        if axis.extent is not Size.ROWS or axis is self.kernel.equation.lane or self.kernel.in_scan:
+        """What the last tile repeats, on average over the rows and steps that the plan serves."""
+        plan = self.kernel.plan
+        if axis is self.kernel.equation.lane and isinstance(axis.extent, Size):
+            # One example is seldom short. A batch may be, and its rows can fill the tile instead.
+            is_free = axis.extent is not Size.ROWS and axis.extent not in plan.program.fixed_steps
+            return (
+                THRESHOLDS.step_vector_waste
+                * (units - 1)
+                * (is_free and plan.typical[Size.ROWS] > 1)
+            )
+        if axis.extent is not Size.ROWS or self.kernel.in_scan:
             return 0
-        counts = counts_in_class(self.kernel.typical(axis), self.kernel.plan.lanes)
+        counts = counts_in_class(self.kernel.typical(axis), plan.lanes)
         return fmean(-count % units / count for count in counts)
 
     def _count(self, tile: Tile, axes: frozenset[Expression] | None = None) -> int:
