@@ -92,7 +92,7 @@ class Thresholds:
     most_spread_terms: int = 1 << 16  # a spread sum has no legs, so a longer one might drift
     part_edges: int = 1 << 20  # the few of so many that a step visits are worth a thread
     prefetched_elements: int = 1 << 18  # a smaller tensor stays in the second cache
-    prefetched_steps: int = 6  # their events take about as long as a trip to the main memory
+    prefetched_steps: int = 6  # their events take longer than a trip to the main memory
     walked_words: int = 8  # of flags; with more, it pays to find first which of them have any set
     marked_flags: int = 1024  # looking at so many costs about as much as looking at all marks
     least_marks: int = 24  # with fewer, most are set or the flags are few
